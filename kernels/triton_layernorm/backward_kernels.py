@@ -7,7 +7,7 @@ The means run along a row and the sums down a column.
 import triton
 import triton.language as tl
 
-from triton_layernorm.mailbox_kernels import collect, post
+from triton_layernorm.mailbox_kernels import as_scalar, collect, post
 from triton_layernorm.tile_kernels import load_parameter_tile, load_tile, sum_both, tile_columns, tile_rows
 
 
@@ -89,10 +89,11 @@ def layer_norm_backward(
             total, projection = row_sums(g, xhat)
             if Mailbox is not None:
                 if POST:
-                    post(Mailbox, row, live, slice_index, total, projection, projection, SLICES)
+                    total, projection = as_scalar(total), as_scalar(projection)
+                    post(Mailbox, tile, slice_index, total, projection, total, SLICES, AWAITED=COLLECT)
                 if COLLECT:
-                    totals, projections, _ = collect(Mailbox, row, rows, SLICES, SLOTS, WAIT=POST)
-                    total, projection = sum_both(totals, projections)
+                    totals, projections, _ = collect(Mailbox, tile, SLICES, SLOTS, WAIT=POST)
+                    total, projection = tl.sum(totals, 0), tl.sum(projections, 0)
             if COLLECT:
                 for i in tl.static_range(CHUNKS):
                     dx = (g[i] - tl.fma(xhat[i], projection * (1.0 / WIDTH), total * (1.0 / WIDTH))) * rstd

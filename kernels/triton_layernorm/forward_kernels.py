@@ -8,7 +8,7 @@ The three statistics are saved as fp32 `[3, rows]`.
 import triton
 import triton.language as tl
 
-from triton_layernorm.mailbox_kernels import collect, post
+from triton_layernorm.mailbox_kernels import as_scalar, collect, post
 from triton_layernorm.tile_kernels import (
     load_parameter,
     load_parameter_tile,
@@ -44,9 +44,9 @@ def scale_and_shift(total, squares, eps, WIDTH: tl.constexpr):
     """rstd and shift, from the whole row's sums of deviations."""
     residue = total * (1.0 / WIDTH)
     # `/` and `tl.rsqrt` are approximate, and their error would be shared by the whole row.
-    variance = tl.div_rn(tl.fma(-residue, total, squares), tl.full(total.shape, WIDTH, tl.float32))
+    variance = tl.div_rn(tl.fma(-residue, total, squares), WIDTH * 1.0)
     variance = tl.where(variance < 0.0, 0.0, variance)
-    rstd = tl.div_rn(tl.full(total.shape, 1.0, tl.float32), tl.sqrt_rn(variance + tl.cast(eps, tl.float32)))
+    rstd = tl.div_rn(1.0, tl.sqrt_rn(variance + tl.cast(eps, tl.float32)))
     return rstd, -residue * rstd
 
 
@@ -102,15 +102,14 @@ def layer_norm_forward(
 
 @triton.jit
 def merge_slices(pivots, totals, squares, WIDTH: tl.constexpr, SPAN: tl.constexpr):
-    """The row's pivot and sums of deviations, from those of its slices, `[ROWS, SLOTS]` each."""
-    first = tl.arange(0, pivots.shape[1])[None, :] * SPAN
+    """The row's pivot and sums of deviations, from those of its slices, `[SLOTS]` each."""
+    first = tl.arange(0, pivots.shape[0]) * SPAN
     counts = tl.minimum(tl.maximum(WIDTH - first, 0), SPAN).to(tl.float32)
-    pivot = tl.sum(pivots * counts, 1)[:, None] * (1.0 / WIDTH)
+    pivot = tl.sum(pivots * counts, 0) * (1.0 / WIDTH)
     # Moving a slice's pivot by `gap` adds that to each of its deviations.
     gap = pivots - pivot
     moved = tl.fma(counts, gap, totals)
-    total, squares = sum_both(moved, tl.fma(gap, totals + moved, squares))
-    return pivot, total, squares
+    return pivot, tl.sum(moved, 0), tl.sum(tl.fma(gap, totals + moved, squares), 0)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -146,14 +145,15 @@ def layer_norm_forward_sliced(
     if Bias is not None:
         bias = load_parameter_tile(Bias, columns, WIDTH, ROWS)
 
-    for tile in tl.range(group, (rows + ROWS - 1) // ROWS, tl.num_programs(0) // SLICES, num_stages=STAGES):
-        row, live = tile_rows(tile, rows, ROWS)
+    for row in tl.range(group.to(tl.int64), rows, tl.num_programs(0) // SLICES, num_stages=STAGES):
+        row = tl.cast(row, tl.int64)
+        live = row < rows
         x = load_tile(X + row * WIDTH, live, columns, WIDTH)
         own_pivot, deviations, own_total, own_squares = centre(x, columns, reciprocal_count, WIDTH)
         if POST:
-            post(Mailbox, row, live, slice_index, own_pivot, own_total, own_squares, SLICES)
+            post(Mailbox, row, slice_index, as_scalar(own_pivot), as_scalar(own_total), as_scalar(own_squares), SLICES, AWAITED=COLLECT)
         if COLLECT:
-            pivots, totals, all_squares = collect(Mailbox, row, rows, SLICES, SLOTS, WAIT=POST)
+            pivots, totals, all_squares = collect(Mailbox, row, SLICES, SLOTS, WAIT=POST)
             pivot, total, squares = merge_slices(pivots, totals, all_squares, WIDTH, SPAN)
             rstd, shift = scale_and_shift(total, squares, eps, WIDTH)
             own_shift = tl.fma(own_pivot - pivot, rstd, shift)

@@ -40,7 +40,7 @@ def _cover(width: int, widest: int) -> Tiling:
 
 
 def _adapt(tiling: Tiling, hardware: Hardware) -> Tiling:
-    if not hardware.interpreted:
+    if not hardware.interpreted or tiling.slices > 1:
         return tiling
     return replace(tiling, rows=max(1, 32768 // next_power_of_2(tiling.block * tiling.chunks)))
 

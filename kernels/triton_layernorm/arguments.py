@@ -1,6 +1,5 @@
 """Checks on a call's arguments. Each raises the type that torch raises, and begins with torch's words."""
 
-from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -10,73 +9,100 @@ from torch.autograd import forward_ad
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
+# All that the checks need to know of a tensor. Being hashable, it lets their result be cached.
+Signature = tuple[tuple[int, ...], torch.dtype, torch.device]
+
+
+def signature(tensor: Tensor) -> Signature:
+    return tensor.shape, tensor.dtype, tensor.device
+
 
 def _wrong_type(name: str, expected: str, value: Any) -> TypeError:
     return TypeError(f"layer_norm(): argument '{name}' must be {expected}, not {type(value).__name__}")
 
 
-def checked_shape(x: Tensor, normalized_shape: Sequence[int]) -> tuple[int, ...]:
-    if not isinstance(x, Tensor):
-        raise _wrong_type("input", "Tensor", x)
+def check_tensors(x: Any, weight: Any, bias: Any) -> None:
+    for name, tensor in (("input", x), ("weight", weight), ("bias", bias)):
+        if tensor is not None or name == "input":
+            if not isinstance(tensor, Tensor):
+                raise _wrong_type(name, "Tensor", tensor)
+            if tensor.is_nested:
+                raise NotImplementedError("triton_layernorm is not implemented for nested tensors")
+
+
+def as_shape(normalized_shape: Any) -> tuple[int, ...]:
     if not isinstance(normalized_shape, (tuple, list)):
         raise _wrong_type("normalized_shape", "tuple of ints", normalized_shape)
-    shape = tuple(normalized_shape)
-    if not shape:
-        raise RuntimeError(
-            "Expected normalized_shape to be at least 1-dimensional, i.e., containing at least one element, "
-            "but got normalized_shape = []"
-        )
-    for size in shape:
-        if not hasattr(size, "__index__"):
-            raise _wrong_type("normalized_shape", "tuple of ints", size)
-    trailing = tuple(x.shape)[-len(shape) :]
-    if trailing != shape:
-        raise RuntimeError(
-            f"Given normalized_shape={list(shape)}, expected input with shape "
-            f"[*, {', '.join(map(str, shape))}], but got input of size{list(x.shape)}"
-        )
-    return trailing
+    return tuple(normalized_shape)
 
 
-def checked_eps(eps: float) -> float:
-    if type(eps) is float:
-        return eps
-    if not isinstance(eps, (Real, torch.SymFloat, Tensor)):
+def as_eps(eps: Any) -> float:
+    if not isinstance(eps, (float, Real, torch.SymFloat, Tensor)):
         raise _wrong_type("eps", "float", eps)
     return float(eps)
 
 
-def check_parameter(name: str, parameter: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
-    if not isinstance(parameter, Tensor):
-        raise _wrong_type(name, "Tensor", parameter)
-    if parameter.shape != shape:
+def check(
+    x: Signature,
+    normalized_shape: tuple[int, ...],
+    weight: Signature | None,
+    bias: Signature | None,
+    autocast: bool,
+) -> torch.dtype:
+    """Raises unless the shapes, devices and dtypes fit together. Returns the dtype of y."""
+    shape, dtype, device = x
+    _check_normalized_shape(normalized_shape)
+    parameter_dtypes = []
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None:
+            _check_parameter(name, parameter, normalized_shape, device)
+            parameter_dtypes.append(parameter[1])
+    if tuple(shape)[-len(normalized_shape) :] != normalized_shape:
+        raise RuntimeError(
+            f"Given normalized_shape={list(normalized_shape)}, expected input with shape "
+            f"[*, {', '.join(map(str, normalized_shape))}], but got input of size{list(shape)}"
+        )
+    return _output_dtype(dtype, parameter_dtypes, autocast and device.type == "cuda")
+
+
+def _check_normalized_shape(normalized_shape: tuple[int, ...]) -> None:
+    if not normalized_shape:
+        raise RuntimeError(
+            "Expected normalized_shape to be at least 1-dimensional, i.e., containing at least one element, "
+            "but got normalized_shape = []"
+        )
+    for size in normalized_shape:
+        if not isinstance(size, (int, torch.SymInt)) and not hasattr(size, "__index__"):
+            raise _wrong_type("normalized_shape", "tuple of ints", size)
+
+
+def _check_parameter(
+    name: str, parameter: Signature, normalized_shape: tuple[int, ...], input_device: torch.device
+) -> None:
+    shape, _, device = parameter
+    if tuple(shape) != normalized_shape:
         raise RuntimeError(
             f"Expected {name} to be of same shape as normalized_shape, but got {name} of shape "
-            f"{list(parameter.shape)} and normalized_shape = {list(shape)}"
+            f"{list(shape)} and normalized_shape = {list(normalized_shape)}"
         )
-    if parameter.device != device:
+    if device != input_device:
         raise RuntimeError(
-            f"Expected all tensors to be on the same device, but got {name} on {parameter.device} "
-            f"and input on {device}"
+            f"Expected all tensors to be on the same device, but got {name} on {device} "
+            f"and input on {input_device}"
         )
 
 
-def output_dtype(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> torch.dtype:
-    """The dtype of y: that of x, except under CUDA's autocast, where LayerNorm gives fp32."""
-    dtype = x.dtype
+def _output_dtype(dtype: torch.dtype, parameter_dtypes: list[torch.dtype], autocast: bool) -> torch.dtype:
     if dtype not in DTYPES:
         raise NotImplementedError(f"triton_layernorm is not implemented for {dtype}: use one of {DTYPES}")
-    weight_dtype = None if weight is None else weight.dtype
-    bias_dtype = weight_dtype if bias is None else bias.dtype
-    weight_dtype = weight_dtype or bias_dtype
-    if torch.is_autocast_enabled("cuda") and x.is_cuda:
-        if weight_dtype is None or (weight_dtype in DTYPES and bias_dtype in DTYPES):
-            return torch.float32
-    elif weight_dtype == bias_dtype and weight_dtype in (dtype, torch.float32, None):
+    # CUDA's autocast runs LayerNorm in fp32. The kernels widen what they load, so nothing need be cast first.
+    if autocast and all(other in DTYPES for other in parameter_dtypes):
+        return torch.float32
+    if any(all(other == allowed for other in parameter_dtypes) for allowed in (dtype, torch.float32)):
         return dtype
     raise RuntimeError(
         f"mixed dtype: expected weight and bias to be both {dtype}, like the input, or both torch.float32, "
-        f"but found {None if weight is None else weight.dtype} and {None if bias is None else bias.dtype}"
+        f"but found {parameter_dtypes}"
     )
 
 

@@ -1,29 +1,75 @@
-"""The three gradients, from one read of x and dy.
+"""The three gradients, from one reading of x and dy.
 
 With g = dy * weight:  dx = (g - mean(g) - xhat * mean(g * xhat)) * rstd,  dw = sum(dy * xhat),  db = sum(dy).
-The means run along a row and the sums down a column.
+The means run along a row. The sums run down a column: each group of programs keeps its share of them in
+registers, and `layer_norm_finish` adds up the shares, which are fp32 `[groups, 2, WIDTH]`.
 """
 
 import triton
 import triton.language as tl
 
-from triton_layernorm.mailbox_kernels import as_scalar, collect, post
-from triton_layernorm.tile_kernels import load_parameter_tile, load_tile, sum_both, tile_columns, tile_rows
+from triton_layernorm.mailbox_kernels import collect, post, request
+from triton_layernorm.tile_kernels import (
+    in_row,
+    load_parameter,
+    load_tile,
+    store_chunk,
+    sum_both,
+    tile_count,
+    tile_lanes,
+    tile_lead,
+    tile_rows,
+    widen,
+)
 
 
 @triton.jit
-def zero_tile(ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr):
+def zero_tile(ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, TYPE: tl.constexpr = tl.float32):
     chunks = ()
     for _ in tl.static_range(CHUNKS):
-        chunks = chunks + (tl.zeros((ROWS, BLOCK), tl.float32),)
+        chunks = chunks + (tl.zeros((ROWS, BLOCK), TYPE),)
     return chunks
 
 
 @triton.jit
-def row_sums(g, xhat):
+def load_weight(Weight, lanes, lead, WIDTH: tl.constexpr, ROWS: tl.constexpr):
+    chunks = ()
+    for i in tl.static_range(len(lanes)):
+        chunks = chunks + (1.0 if Weight is None else load_parameter(Weight, lanes[i], lead, WIDTH, ROWS),)
+    return chunks
+
+
+@triton.jit
+def load_statistics(Statistics, row, rows):
+    pivot = tl.load(Statistics + row, mask=row < rows, other=0.0)
+    rstd = tl.load(Statistics + rows + row, mask=row < rows, other=0.0)
+    shift = tl.load(Statistics + rows + rows + row, mask=row < rows, other=0.0)
+    return pivot, rstd, shift
+
+
+@triton.jit
+def xhat_and_g(x, dy, weight, statistics):
+    pivot, rstd, shift = statistics
+    xhat, g = (), ()
+    for i in tl.static_range(len(x)):
+        xhat = xhat + (tl.fma(x[i] - pivot, rstd, shift),)
+        g = g + (dy[i] * weight[i],)
+    return xhat, g
+
+
+@triton.jit
+def accumulate(dw, db, xhat, dy):
+    next_dw, next_db = (), ()
+    for i in tl.static_range(len(dy)):
+        next_dw = next_dw + (tl.fma(dy[i], xhat[i], dw[i]),)
+        next_db = next_db + (db[i] + dy[i],)
+    return next_dw, next_db
+
+
+@triton.jit
+def row_sums(xhat, g):
     """The sums of g and of g * xhat along the tile's rows."""
-    total = g[0]
-    projection = g[0] * xhat[0]
+    total, projection = g[0], g[0] * xhat[0]
     for i in tl.static_range(1, len(g)):
         total += g[i]
         projection = tl.fma(g[i], xhat[i], projection)
@@ -31,9 +77,17 @@ def row_sums(g, xhat):
 
 
 @triton.jit
-def store_column_sums(partial, chunks, columns, WIDTH: tl.constexpr):
-    for i in tl.static_range(len(chunks)):
-        tl.store(partial + columns[i], tl.sum(chunks[i], 0)[None, :], mask=columns[i] < WIDTH)
+def input_gradient(xhat, g, statistics, sums, WIDTH: tl.constexpr):
+    _, rstd, _ = statistics
+    total, projection = sums
+    return (g - tl.fma(xhat, projection * (1.0 / WIDTH), total * (1.0 / WIDTH))) * rstd
+
+
+@triton.jit
+def store_share(Shares, group, half: tl.constexpr, share, lanes, lead, WIDTH: tl.constexpr):
+    start = Shares + (group.to(tl.int64) * 2 + half) * WIDTH
+    for i in tl.static_range(len(share)):
+        tl.store(start + (lanes[i] - lead), tl.sum(share[i], 0)[None, :], mask=in_row(lanes[i], lead, WIDTH))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -43,72 +97,141 @@ def layer_norm_backward(
     Weight,
     Statistics,
     DX,
-    PartialDW,
-    PartialDB,
-    Mailbox,
+    Shares,
     rows: tl.int64,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNKS: tl.constexpr,
+    ALIGN: tl.constexpr,
+    STAGES: tl.constexpr,
+    NEEDS_DW: tl.constexpr,
+    NEEDS_DB: tl.constexpr,
+):
+    """Each program walks down tiles of whole rows. DX is None if it is not needed.
+
+    The number of programs is a multiple of ALIGN, so all the tiles of one program have the same lead.
+    """
+    group = tl.program_id(0)
+    lead = tile_lead(group, WIDTH, ALIGN)
+    lanes = tile_lanes(0, BLOCK, CHUNKS)
+    weight = load_weight(Weight, lanes, lead, WIDTH, ROWS)
+    dw, db = zero_tile(ROWS, BLOCK, CHUNKS), zero_tile(ROWS, BLOCK, CHUNKS)
+
+    for tile in tl.range(group, tile_count(rows, ROWS, ALIGN), tl.num_programs(0), num_stages=STAGES):
+        row = tile_rows(tile, ROWS, ALIGN)
+        x = widen(load_tile(X, row, rows, lanes, lead, WIDTH, ALIGN))
+        dy = widen(load_tile(DY, row, rows, lanes, lead, WIDTH, ALIGN))
+        statistics = load_statistics(Statistics, row, rows)
+        xhat, g = xhat_and_g(x, dy, weight, statistics)
+        dw, db = accumulate(dw, db, xhat, dy)
+        if DX is not None:
+            sums = row_sums(xhat, g)
+            for i in tl.static_range(CHUNKS):
+                dx = input_gradient(xhat[i], g[i], statistics, sums, WIDTH)
+                store_chunk(DX, dx, row, row < rows, lanes, i, lead, WIDTH, ALIGN)
+
+    if NEEDS_DW:
+        store_share(Shares, group, 0, dw, lanes, lead, WIDTH)
+    if NEEDS_DB:
+        store_share(Shares, group, 1, db, lanes, lead, WIDTH)
+
+
+@triton.jit
+def pack(x, dy):
+    """x and dy in as few registers as will hold them: a 16-bit value alone would take a whole one."""
+    chunks = ()
+    for i in tl.static_range(len(x)):
+        if x[i].dtype.primitive_bitwidth == 16 and dy[i].dtype.primitive_bitwidth == 16:
+            low = x[i].to(tl.uint16, bitcast=True).to(tl.uint32)
+            high = dy[i].to(tl.uint16, bitcast=True).to(tl.uint32)
+            chunks = chunks + (((high << 16) | low,),)
+        else:
+            chunks = chunks + ((x[i], dy[i]),)
+    return chunks
+
+
+@triton.jit
+def unpack(chunks, X_TYPE: tl.constexpr, DY_TYPE: tl.constexpr):
+    """What `pack` was given, in fp32."""
+    x, dy = (), ()
+    for i in tl.static_range(len(chunks)):
+        if len(chunks[i]) == 1:
+            x = x + (chunks[i][0].to(tl.uint16).to(X_TYPE, bitcast=True),)
+            dy = dy + ((chunks[i][0] >> 16).to(tl.uint16).to(DY_TYPE, bitcast=True),)
+        else:
+            x, dy = x + (chunks[i][0],), dy + (chunks[i][1],)
+    return widen(x), widen(dy)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def layer_norm_backward_sliced(
+    DY,
+    X,
+    Weight,
+    Statistics,
+    DX,
+    Shares,
+    Mailbox,
+    rows: tl.int64,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHUNKS: tl.constexpr,
     SLICES: tl.constexpr,
     SLOTS: tl.constexpr,
     STAGES: tl.constexpr,
+    NEEDS_DW: tl.constexpr,
+    NEEDS_DB: tl.constexpr,
     POST: tl.constexpr,
     COLLECT: tl.constexpr,
 ):
-    """A group of SLICES programs walks down the rows, writing dx and keeping its share of dw and db.
+    """A group of SLICES programs walks down the rows, each keeping to its own columns.
 
-    An output that is None is not computed. Row sums pass through the mailbox if there is one: with both POST
-    and COLLECT the programs wait for each other, and launched once with each they do not.
+    dx needs sums over the whole row, so a program posts its own and writes the row's dx one step later, when
+    the others' have had time to arrive. With both POST and COLLECT the programs wait for each other if they
+    must. Launched once with each they never wait, and give the same bits. With neither, dx is skipped.
     """
+    CONCURRENT: tl.constexpr = POST and COLLECT
     group, slice_index = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES
-    columns = tile_columns(slice_index * (BLOCK * CHUNKS), BLOCK, CHUNKS)
-    if Weight is not None:
-        weight = load_parameter_tile(Weight, columns, WIDTH, ROWS)
-    dw = zero_tile(ROWS, BLOCK, CHUNKS)
-    db = zero_tile(ROWS, BLOCK, CHUNKS)
+    groups = tl.num_programs(0) // SLICES
+    lanes = tile_lanes(slice_index * (BLOCK * CHUNKS), BLOCK, CHUNKS)
+    weight = load_weight(Weight, lanes, 0, WIDTH, 1)
+    dw, db = zero_tile(1, BLOCK, CHUNKS), zero_tile(1, BLOCK, CHUNKS)
+    X_TYPE: tl.constexpr = X.dtype.element_ty
+    DY_TYPE: tl.constexpr = DY.dtype.element_ty
+    held = pack(zero_tile(1, BLOCK, CHUNKS, X_TYPE), zero_tile(1, BLOCK, CHUNKS, DY_TYPE))
+    held_statistics = zero_tile(1, 1, 3)
 
-    for tile in tl.range(group, (rows + ROWS - 1) // ROWS, tl.num_programs(0) // SLICES, num_stages=STAGES):
-        row, live = tile_rows(tile, rows, ROWS)
-        x = load_tile(X + row * WIDTH, live, columns, WIDTH)
-        dy = load_tile(DY + row * WIDTH, live, columns, WIDTH)
-        pivot = tl.load(Statistics + row, mask=live, other=0.0)
-        rstd = tl.load(Statistics + rows + row, mask=live, other=0.0)
-        shift = tl.load(Statistics + rows + rows + row, mask=live, other=0.0)
+    for step in tl.range(group, rows + groups, groups, num_stages=STAGES):
+        row = tile_rows(step, 1, 1)
+        x = load_tile(X, row, rows, lanes, 0, WIDTH, 1)
+        dy = load_tile(DY, row, rows, lanes, 0, WIDTH, 1)
+        statistics = load_statistics(Statistics, row, rows)
+        if COLLECT:
+            # The first step holds no row yet. It reads its own row's sums, and stores nothing.
+            requested = request(Mailbox, tl.maximum(step - groups, group), SLICES, SLOTS, CONCURRENT)
+        xhat, g = xhat_and_g(widen(x), widen(dy), weight, statistics)
+        dw, db = accumulate(dw, db, xhat, widen(dy))
+        if POST:
+            post(Mailbox, step, slice_index, row_sums(xhat, g), SLICES, CONCURRENT)
+        if COLLECT:
+            sums = collect(requested, SLICES, CONCURRENT)
+            held_x, held_dy = unpack(held, X_TYPE, DY_TYPE)
+            xhat, g = xhat_and_g(held_x, held_dy, weight, held_statistics)
+            for i in tl.static_range(CHUNKS):
+                dx = input_gradient(xhat[i], g[i], held_statistics, sums, WIDTH)
+                store_chunk(DX, dx, row - groups, row >= groups, lanes, i, 0, WIDTH, 1)
+            held, held_statistics = pack(x, dy), statistics
 
-        xhat, g, next_dw, next_db = (), (), (), ()
-        for i in tl.static_range(CHUNKS):
-            xhat = xhat + (tl.fma(x[i] - pivot, rstd, shift),)
-            g = g + (dy[i] if Weight is None else dy[i] * weight[i],)
-            next_dw = next_dw + (tl.fma(dy[i], xhat[i], dw[i]),)
-            next_db = next_db + (db[i] + dy[i],)
-        dw, db = next_dw, next_db
-
-        if DX is not None:
-            total, projection = row_sums(g, xhat)
-            if Mailbox is not None:
-                if POST:
-                    total, projection = as_scalar(total), as_scalar(projection)
-                    post(Mailbox, tile, slice_index, total, projection, total, SLICES, AWAITED=COLLECT)
-                if COLLECT:
-                    totals, projections, _ = collect(Mailbox, tile, SLICES, SLOTS, WAIT=POST)
-                    total, projection = tl.sum(totals, 0), tl.sum(projections, 0)
-            if COLLECT:
-                for i in tl.static_range(CHUNKS):
-                    dx = (g[i] - tl.fma(xhat[i], projection * (1.0 / WIDTH), total * (1.0 / WIDTH))) * rstd
-                    tl.store(DX + row * WIDTH + columns[i], dx, mask=live & (columns[i] < WIDTH))
-
-    if PartialDW is not None and COLLECT:
-        store_column_sums(PartialDW + group.to(tl.int64) * WIDTH, dw, columns, WIDTH)
-    if PartialDB is not None and COLLECT:
-        store_column_sums(PartialDB + group.to(tl.int64) * WIDTH, db, columns, WIDTH)
+    if NEEDS_DW:
+        store_share(Shares, group, 0, dw, lanes, 0, WIDTH)
+    if NEEDS_DB:
+        store_share(Shares, group, 1, db, lanes, 0, WIDTH)
 
 
 @triton.jit(do_not_specialize=["groups"])
 def layer_norm_finish(
-    PartialDW,
-    PartialDB,
+    Shares,
     DW,
     DB,
     groups: tl.int64,
@@ -116,16 +239,17 @@ def layer_norm_finish(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Add up the groups' fp32 shares of dw and db, `[groups, WIDTH]` each, and round once."""
+    """Add up the groups' shares and round once. An output that is None is skipped."""
     column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     dw = tl.zeros((ROWS, BLOCK), tl.float32)
     db = tl.zeros((ROWS, BLOCK), tl.float32)
-    for tile in range((groups + ROWS - 1) // ROWS):
-        group, live = tile_rows(tile, groups, ROWS)
+    for tile in range(tile_count(groups, ROWS, 1)):
+        group = tile_rows(tile, ROWS, 1)
+        exists = (group < groups) & (column < WIDTH)
         if DW is not None:
-            dw += tl.load(PartialDW + group * WIDTH + column, mask=live & (column < WIDTH), other=0.0)
+            dw += tl.load(Shares + group * 2 * WIDTH + column, mask=exists, other=0.0)
         if DB is not None:
-            db += tl.load(PartialDB + group * WIDTH + column, mask=live & (column < WIDTH), other=0.0)
+            db += tl.load(Shares + (group * 2 + 1) * WIDTH + column, mask=exists, other=0.0)
     if DW is not None:
         tl.store(DW + column, tl.sum(dw, 0)[None, :], mask=column < WIDTH)
     if DB is not None:

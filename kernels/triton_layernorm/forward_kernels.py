@@ -1,47 +1,30 @@
 """y = xhat * weight + bias, where xhat = (x - pivot) * rstd + shift.
 
-The pivot is the row's mean as fp32 first finds it. When the mean is large beside the spread, the pivot's own
-rounding error would swamp the result, so the deviations from it are summed too and `shift` takes it out.
+The pivot is a first estimate of the row's mean. When the mean is large beside the spread, even its rounding
+error would swamp the result, so the deviations from it are summed too, and `shift` takes out what is left.
 The three statistics are saved as fp32 `[3, rows]`.
 """
 
 import triton
 import triton.language as tl
 
-from triton_layernorm.mailbox_kernels import as_scalar, collect, post
 from triton_layernorm.tile_kernels import (
+    in_row,
     load_parameter,
-    load_parameter_tile,
     load_tile,
+    store_chunk,
     sum_both,
-    tile_columns,
+    tile_lanes,
+    tile_lead,
     tile_rows,
+    widen,
 )
 
 
 @triton.jit
-def centre(x, columns, reciprocal_count, WIDTH: tl.constexpr):
-    """The tile's pivot, its deviations from the pivot, their sum and the sum of their squares."""
-    total = x[0]
-    for i in tl.static_range(1, len(x)):
-        total += x[i]
-    pivot = tl.sum(total, 1)[:, None] * reciprocal_count
-
-    deviations = ()
-    for i in tl.static_range(len(x)):
-        deviations = deviations + (tl.where(columns[i] < WIDTH, x[i] - pivot, 0.0),)
-    total = deviations[0]
-    squares = deviations[0] * deviations[0]
-    for i in tl.static_range(1, len(x)):
-        total += deviations[i]
-        squares = tl.fma(deviations[i], deviations[i], squares)
-    total, squares = sum_both(total, squares)
-    return pivot, deviations, total, squares
-
-
-@triton.jit
-def scale_and_shift(total, squares, eps, WIDTH: tl.constexpr):
-    """rstd and shift, from the whole row's sums of deviations."""
+def scale_and_shift(deviations, squares, eps, WIDTH: tl.constexpr):
+    """rstd and shift, from each lane's sum of deviations and sum of their squares."""
+    total, squares = sum_both(deviations, squares)
     residue = total * (1.0 / WIDTH)
     # `/` and `tl.rsqrt` are approximate, and their error would be shared by the whole row.
     variance = tl.div_rn(tl.fma(-residue, total, squares), WIDTH * 1.0)
@@ -51,21 +34,24 @@ def scale_and_shift(total, squares, eps, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def store_statistics(statistics, row, rows, live, pivot, rstd, shift):
-    tl.store(statistics + row, pivot, mask=live)
-    tl.store(statistics + rows + row, rstd, mask=live)
-    tl.store(statistics + rows + rows + row, shift, mask=live)
+def affine(xhat, Weight, Bias, lane, lead, WIDTH: tl.constexpr):
+    ROWS: tl.constexpr = xhat.shape[0]
+    if Weight is not None and Bias is not None:
+        weight = load_parameter(Weight, lane, lead, WIDTH, ROWS)
+        xhat = tl.fma(xhat, weight, load_parameter(Bias, lane, lead, WIDTH, ROWS))
+    elif Weight is not None:
+        xhat *= load_parameter(Weight, lane, lead, WIDTH, ROWS)
+    elif Bias is not None:
+        xhat += load_parameter(Bias, lane, lead, WIDTH, ROWS)
+    return xhat
 
 
 @triton.jit
-def affine(xhat, weight, bias):
-    if weight is not None and bias is not None:
-        xhat = tl.fma(xhat, weight, bias)
-    elif weight is not None:
-        xhat *= weight
-    elif bias is not None:
-        xhat += bias
-    return xhat
+def store_statistics(Statistics, row, rows, pivot, rstd, shift):
+    if Statistics is not None:
+        tl.store(Statistics + row, pivot, mask=row < rows)
+        tl.store(Statistics + rows + row, rstd, mask=row < rows)
+        tl.store(Statistics + rows + rows + row, shift, mask=row < rows)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -81,88 +67,88 @@ def layer_norm_forward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNKS: tl.constexpr,
+    ALIGN: tl.constexpr,
 ):
-    """Each program normalises one tile of whole rows."""
-    row, live = tile_rows(tl.program_id(0), rows, ROWS)
-    columns = tile_columns(0, BLOCK, CHUNKS)
-    x = load_tile(X + row * WIDTH, live, columns, WIDTH)
-    pivot, deviations, total, squares = centre(x, columns, 1.0 / WIDTH, WIDTH)
+    """Each program holds one tile of whole rows in registers."""
+    row = tile_rows(tl.program_id(0), ROWS, ALIGN)
+    lead = tile_lead(tl.program_id(0), WIDTH, ALIGN)
+    lanes = tile_lanes(0, BLOCK, CHUNKS)
+    x = widen(load_tile(X, row, rows, lanes, lead, WIDTH, ALIGN))
+
+    total = x[0]
+    for i in tl.static_range(1, CHUNKS):
+        total += x[i]
+    pivot = tl.sum(total, 1)[:, None] * (1.0 / WIDTH)
+
+    deviations = ()
+    for i in tl.static_range(CHUNKS):
+        deviations = deviations + (tl.where(in_row(lanes[i], lead, WIDTH), x[i] - pivot, 0.0),)
+    total, squares = deviations[0], deviations[0] * deviations[0]
+    for i in tl.static_range(1, CHUNKS):
+        total += deviations[i]
+        squares = tl.fma(deviations[i], deviations[i], squares)
     rstd, shift = scale_and_shift(total, squares, eps, WIDTH)
 
     for i in tl.static_range(CHUNKS):
-        y = affine(
-            tl.fma(deviations[i], rstd, shift),
-            None if Weight is None else load_parameter(Weight, columns[i], WIDTH, ROWS),
-            None if Bias is None else load_parameter(Bias, columns[i], WIDTH, ROWS),
-        )
-        tl.store(Y + row * WIDTH + columns[i], y, mask=live & (columns[i] < WIDTH))
-    if Statistics is not None:
-        store_statistics(Statistics, row, rows, live, pivot, rstd, shift)
+        y = affine(tl.fma(deviations[i], rstd, shift), Weight, Bias, lanes[i], lead, WIDTH)
+        store_chunk(Y, y, row, row < rows, lanes, i, lead, WIDTH, ALIGN)
+    store_statistics(Statistics, row, rows, pivot, rstd, shift)
 
 
 @triton.jit
-def merge_slices(pivots, totals, squares, WIDTH: tl.constexpr, SPAN: tl.constexpr):
-    """The row's pivot and sums of deviations, from those of its slices, `[SLOTS]` each."""
-    first = tl.arange(0, pivots.shape[0]) * SPAN
-    counts = tl.minimum(tl.maximum(WIDTH - first, 0), SPAN).to(tl.float32)
-    pivot = tl.sum(pivots * counts, 0) * (1.0 / WIDTH)
-    # Moving a slice's pivot by `gap` adds that to each of its deviations.
-    gap = pivots - pivot
-    moved = tl.fma(counts, gap, totals)
-    return pivot, tl.sum(moved, 0), tl.sum(tl.fma(gap, totals + moved, squares), 0)
+def load_streamed(X, column, WIDTH: tl.constexpr, EVICTION: tl.constexpr):
+    return tl.load(X + column, mask=column < WIDTH, other=0.0, eviction_policy=EVICTION).to(tl.float32)
+
+
+@triton.jit
+def store_streamed(Y, xhat, Weight, Bias, column, WIDTH: tl.constexpr):
+    y = affine(xhat, Weight, Bias, column, 0, WIDTH)
+    tl.store(Y + column, y, mask=column < WIDTH, eviction_policy="evict_first")
 
 
 @triton.jit(do_not_specialize=["rows"])
-def layer_norm_forward_sliced(
+def layer_norm_forward_streamed(
     X,
     Weight,
     Bias,
     Y,
     Statistics,
-    Mailbox,
     rows: tl.int64,
     eps: tl.float32,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNKS: tl.constexpr,
-    SLICES: tl.constexpr,
-    SLOTS: tl.constexpr,
-    STAGES: tl.constexpr,
-    POST: tl.constexpr,
-    COLLECT: tl.constexpr,
+    RUN: tl.constexpr,
+    HOLD_FIRST: tl.constexpr,
 ):
-    """A group of SLICES programs walks down the rows together, each keeping to its own columns.
+    """Each program reads one row twice, a chunk at a time, the second time from the L2 cache.
 
-    With both POST and COLLECT the programs wait for each other. Launched once with each, they do not.
+    The pivot is the mean of the first chunk. To make that a fair sample of the row, the chunks take turns
+    along it, RUN columns at a time. With HOLD_FIRST that chunk stays in registers and is read only once.
     """
-    SPAN: tl.constexpr = BLOCK * CHUNKS
-    group, slice_index = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES
-    columns = tile_columns(slice_index * SPAN, BLOCK, CHUNKS)
-    reciprocal_count = 1.0 / tl.minimum(WIDTH - slice_index * SPAN, SPAN).to(tl.float32)
-    if Weight is not None:
-        weight = load_parameter_tile(Weight, columns, WIDTH, ROWS)
-    if Bias is not None:
-        bias = load_parameter_tile(Bias, columns, WIDTH, ROWS)
+    row = tile_rows(tl.program_id(0), 1, 1)
+    X += row * WIDTH
+    Y += row * WIDTH
+    lane = tl.arange(0, BLOCK)[None, :]
+    first = lane // RUN * (RUN * CHUNKS) + lane % RUN
+    SAMPLED: tl.constexpr = WIDTH // (RUN * CHUNKS) * RUN + min(WIDTH % (RUN * CHUNKS), RUN)
 
-    for row in tl.range(group.to(tl.int64), rows, tl.num_programs(0) // SLICES, num_stages=STAGES):
-        row = tl.cast(row, tl.int64)
-        live = row < rows
-        x = load_tile(X + row * WIDTH, live, columns, WIDTH)
-        own_pivot, deviations, own_total, own_squares = centre(x, columns, reciprocal_count, WIDTH)
-        if POST:
-            post(Mailbox, row, slice_index, as_scalar(own_pivot), as_scalar(own_total), as_scalar(own_squares), SLICES, AWAITED=COLLECT)
-        if COLLECT:
-            pivots, totals, all_squares = collect(Mailbox, row, SLICES, SLOTS, WAIT=POST)
-            pivot, total, squares = merge_slices(pivots, totals, all_squares, WIDTH, SPAN)
-            rstd, shift = scale_and_shift(total, squares, eps, WIDTH)
-            own_shift = tl.fma(own_pivot - pivot, rstd, shift)
-            for i in tl.static_range(CHUNKS):
-                y = affine(
-                    tl.fma(deviations[i], rstd, own_shift),
-                    None if Weight is None else weight[i],
-                    None if Bias is None else bias[i],
-                )
-                tl.store(Y + row * WIDTH + columns[i], y, mask=live & (columns[i] < WIDTH))
-            if Statistics is not None:
-                store_statistics(Statistics, row, rows, live & (slice_index == 0), pivot, rstd, shift)
+    sample = load_streamed(X, first, WIDTH, "" if HOLD_FIRST else "evict_last")
+    pivot = tl.sum(sample, 1)[:, None] * (1.0 / SAMPLED)
+    total = tl.where(first < WIDTH, sample - pivot, 0.0)
+    squares = total * total
+    for i in tl.range(1, CHUNKS, loop_unroll_factor=3):
+        column = first + i * RUN
+        deviation = tl.where(column < WIDTH, load_streamed(X, column, WIDTH, "evict_last") - pivot, 0.0)
+        total += deviation
+        squares = tl.fma(deviation, deviation, squares)
+    rstd, shift = scale_and_shift(total, squares, eps, WIDTH)
+
+    # Backwards, since the chunk read last is the likeliest to be in a cache still.
+    for i in range(CHUNKS - 1 if HOLD_FIRST else CHUNKS):
+        column = first + (CHUNKS - 1 - i) * RUN
+        x = load_streamed(X, column, WIDTH, "evict_first")
+        store_streamed(Y, tl.fma(x - pivot, rstd, shift), Weight, Bias, column, WIDTH)
+    if HOLD_FIRST:
+        store_streamed(Y, tl.fma(sample - pivot, rstd, shift), Weight, Bias, first, WIDTH)
+    store_statistics(Statistics, row, rows, pivot, rstd, shift)

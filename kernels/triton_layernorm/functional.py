@@ -1,12 +1,13 @@
-"""The functional form: check the arguments, then take the cheapest route that is correct."""
+"""The functional form, which takes the cheapest route that is correct."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from triton_layernorm import arguments, ops, passes
+from triton_layernorm import arguments, eager, ops
+from triton_layernorm.arguments import signature
+from triton_layernorm.passes import passes_for
 
 
 def layer_norm(
@@ -21,21 +22,28 @@ def layer_norm(
     The weight and bias have the input's dtype, or are both fp32. The result and its gradients have the same
     bits from run to run, eager or compiled.
     """
-    shape = arguments.checked_shape(input, normalized_shape)
-    eps = arguments.checked_eps(eps)
-    device, requires_grad = input.device, input.requires_grad
-    if weight is not None:
-        arguments.check_parameter("weight", weight, shape, device)
-        requires_grad = requires_grad or weight.requires_grad
-    if bias is not None:
-        arguments.check_parameter("bias", bias, shape, device)
-        requires_grad = requires_grad or bias.requires_grad
-    dtype = arguments.output_dtype(input, weight, bias)
-    if forward_ad._current_level >= 0:
-        arguments.refuse_tangents(input, weight, bias)
+    if type(normalized_shape) is not tuple:
+        normalized_shape = arguments.as_shape(normalized_shape)
+    if type(eps) is not float:
+        eps = arguments.as_eps(eps)
+    autocast = torch.is_autocast_enabled("cuda")
 
-    if not ops.is_plain_eager(input, weight, bias):
-        return ops.forward_op(input, shape, weight, bias, eps, dtype)[0]
-    if requires_grad and torch.is_grad_enabled():
-        return ops.EagerLayerNorm.apply(input, shape, weight, bias, eps, dtype)
-    return passes.forward(input, shape, weight, bias, eps, dtype, False)[0]
+    if not eager.is_plain(input, weight, bias):
+        arguments.check_tensors(input, weight, bias)
+        arguments.refuse_tangents(input, weight, bias)
+        return ops.forward_op(input, normalized_shape, weight, bias, eps, autocast)[0]
+
+    passes = passes_for(
+        signature(input),
+        normalized_shape,
+        None if weight is None else signature(weight),
+        None if bias is None else signature(bias),
+        autocast,
+    )
+    if torch.is_grad_enabled() and (
+        input.requires_grad
+        or (weight is not None and weight.requires_grad)
+        or (bias is not None and bias.requires_grad)
+    ):
+        return eager.apply(input, weight, bias, eps, passes)
+    return passes.forward(input, weight, bias, eps, False)[0]

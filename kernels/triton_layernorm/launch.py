@@ -1,5 +1,6 @@
 """Getting a kernel onto a device, at little cost to the host."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,9 +11,8 @@ from triton.runtime import driver
 
 from triton_layernorm.tuning import INTERPRETER, Hardware
 
-# `CompiledKernel.run` is private. These releases are known to take the arguments that `Launcher` passes.
-DIRECT_LAUNCH_RELEASES = ("3.6",)
-_CAN_LAUNCH_DIRECTLY = ".".join(triton.__version__.split(".")[:2]) in DIRECT_LAUNCH_RELEASES
+# The argument list of Triton's C launcher is private and changes between releases.
+_KNOWS_C_LAUNCHER = triton.__version__.startswith("3.6.") and torch.version.hip is None
 
 
 def hardware_of(device: torch.device) -> Hardware:
@@ -38,10 +38,16 @@ def _triton_device_type() -> str | None:
         return None
 
 
-def _is_observed() -> bool:
-    """Whether a profiler has set a launch hook: a function in Triton 3.4, a chain of them later."""
-    hook = knobs.runtime.launch_enter_hook
-    return bool(getattr(hook, "calls", hook))
+def _relauncher(compiled: Any, gpu: int) -> Callable[..., None]:
+    """A function `(programs, *arguments)` that launches a compiled kernel on the current stream."""
+    if not _KNOWS_C_LAUNCHER or compiled.run.global_scratch_size or compiled.run.profile_scratch_size:
+        return lambda programs, *arguments: compiled[(programs, 1, 1)](*arguments)
+
+    launch, current_stream = compiled.run.launch, driver.active.get_current_stream
+    no_scratch, no_hooks = (None, None), (None, None, None)
+    flags = (compiled.run.launch_cooperative_grid, compiled.run.launch_pdl)
+    fixed = (compiled.function, *flags, *no_scratch, compiled.packed_metadata, *no_hooks)
+    return lambda programs, *arguments: launch(programs, 1, 1, current_stream(gpu), *fixed, *arguments)
 
 
 class Launcher:
@@ -55,26 +61,24 @@ class Launcher:
     def __init__(self, kernel: Any, device: torch.device, constants: dict[str, int], **options: Any) -> None:
         self._kernel = kernel
         self._gpu = device.index if device.type == "cuda" else None
+        self._has_other_gpus = device.type == "cuda" and torch.cuda.device_count() > 1
         self._constants = tuple(constants[name] for name in kernel.arg_names if name in constants)
         # Left to itself the compiler fuses different multiplies in different specialisations, and y would
         # depend on whether gradients are wanted. The kernels call `tl.fma` where they mean it.
         self._options = {"enable_fp_fusion": False, **options}
-        self._compiled: Any = None
+        self._relaunch: Callable[..., None] | None = None
 
     def __call__(self, programs: int, tensors: tuple[Tensor | None, ...], *scalars: float) -> None:
-        gpu, compiled = self._gpu, self._compiled
-        if gpu is not None and gpu != torch.cuda.current_device():
-            with torch.cuda.device(gpu):
+        # Profilers watch launches through this hook: a function in Triton 3.4, and a chain of them later.
+        hook = knobs.runtime.launch_enter_hook
+        if self._has_other_gpus and self._gpu != torch.cuda.current_device():
+            with torch.cuda.device(self._gpu):
                 self(programs, tensors, *scalars)
-        elif compiled is None or _is_observed():
+        elif self._relaunch is None or getattr(hook, "calls", hook):
             compiled = self._kernel[(programs,)](*tensors, *scalars, *self._constants, **self._options)
-            if gpu is not None and _CAN_LAUNCH_DIRECTLY and torch.version.hip is None:
-                self._compiled = compiled
+            if self._gpu is not None and compiled is not None:
+                self._relaunch = _relauncher(compiled, self._gpu)
         else:
-            stream = driver.active.get_current_stream(gpu)
-            # Given a tensor in place of an address, the launcher would ask the CUDA driver about it.
+            # Given a tensor in place of its address, the launcher would ask the CUDA driver about it.
             addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-            compiled.run(
-                programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None,
-                *addresses, *scalars, *self._constants,
-            )  # fmt: skip
+            self._relaunch(programs, *addresses, *scalars, *self._constants)

@@ -1,135 +1,124 @@
-"""Which kernels to launch for a given width, dtypes and device. Worked out once, for any number of rows."""
+"""Which kernels to launch for a given width, dtypes and device. A plan serves any number of rows."""
 
-from dataclasses import dataclass
+from dataclasses import asdict
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton import next_power_of_2
 
 from triton_layernorm import tuning
-from triton_layernorm.backward_kernels import layer_norm_backward, layer_norm_finish
-from triton_layernorm.forward_kernels import layer_norm_forward, layer_norm_forward_sliced
+from triton_layernorm.backward_kernels import (
+    layer_norm_backward,
+    layer_norm_backward_sliced,
+    layer_norm_finish,
+)
+from triton_layernorm.forward_kernels import layer_norm_forward, layer_norm_forward_streamed
 from triton_layernorm.launch import Launcher, hardware_of
-from triton_layernorm.mailbox_kernels import EMPTY, RECORD_WORDS
-from triton_layernorm.tuning import Hardware, Tiling
+from triton_layernorm.mailbox_kernels import EMPTY
+from triton_layernorm.tuning import Tiling
 
 
-def _launcher(kernel: Any, device: torch.device, width: int, tiling: Tiling, **phase: bool) -> Launcher:
-    constants = {
-        "WIDTH": width,
-        "ROWS": tiling.rows,
-        "BLOCK": tiling.block,
-        "CHUNKS": tiling.chunks,
-        "SLICES": tiling.slices,
-        "SLOTS": next_power_of_2(tiling.slices),
-        "STAGES": tiling.stages,
-        "POST": phase.get("post", False),
-        "COLLECT": phase.get("collect", True),
-    }
-    options: dict[str, Any] = {"num_warps": tiling.warps}
-    if tiling.registers is not None:
-        options["maxnreg"] = tiling.registers
-    if constants["POST"] and constants["COLLECT"]:
-        options["launch_cooperative_grid"] = True
-    return Launcher(kernel, device, constants, **options)
+class Layout(NamedTuple):
+    """All that the kernels are specialised on. An absent weight or bias has None for its dtype."""
+
+    device: torch.device
+    width: int
+    x: torch.dtype
+    weight: torch.dtype | None
+    bias: torch.dtype | None
+    y: torch.dtype
 
 
-class TilePerProgram:
-    """As many programs as there are tiles."""
-
-    def __init__(self, kernel: Any, device: torch.device, width: int, tiling: Tiling) -> None:
-        self._tile_rows = tiling.rows
-        self._launch = _launcher(kernel, device, width, tiling)
-
-    def __call__(self, tensors: tuple[Tensor | None, ...], rows: int, eps: float) -> None:
-        self._launch(-(-rows // self._tile_rows), tensors, rows, eps)
+def kernel_constants(width: int, tiling: Tiling, **flags: bool) -> dict[str, int]:
+    """A value for every constexpr argument that any of the kernels has."""
+    constants = {name.upper(): value for name, value in (asdict(tiling) | flags).items()}
+    return constants | {"WIDTH": width, "SLOTS": next_power_of_2(tiling.slices)}
 
 
-class RowWalk:
-    """A bounded number of groups that walk down the rows, with a program for each slice of the width."""
+def _launcher(kernel: Any, layout: Layout, tiling: Tiling, **flags: bool) -> Launcher:
+    constants = kernel_constants(layout.width, tiling, **flags)
+    # Programs may wait for each other only if all run at once. A cooperative launch does so or is refused.
+    waits = flags.get("post") and flags.get("collect")
+    options = {"launch_cooperative_grid": True} if waits else {}
+    return Launcher(kernel, layout.device, constants, num_warps=tiling.warps, **options)
 
-    def __init__(
-        self, kernel: Any, device: torch.device, width: int, tiling: Tiling, needs_row_sums: bool = True
-    ) -> None:
-        hardware = hardware_of(device)
-        resident = hardware.processors * tiling.programs_per_processor
-        self._device = device
-        self._tiling = tiling
-        self._most_groups = max(1, resident // tiling.slices)
-        self._uses_mailbox = needs_row_sums and tiling.slices > 1
-        self._can_wait = hardware.nvidia and tiling.slices <= resident
-        self._post = _launcher(kernel, device, width, tiling, post=True, collect=False)
-        self._collect = _launcher(kernel, device, width, tiling, post=False, collect=True)
-        self._post_and_collect = _launcher(kernel, device, width, tiling, post=True, collect=True)
+
+def _tile_count(rows: int, tiling: Tiling) -> int:
+    return -(-rows // (tiling.rows * tiling.align)) * tiling.align
+
+
+class ForwardPlan:
+    """One launch, with a program for each tile."""
+
+    def __init__(self, layout: Layout) -> None:
+        # A thread takes as many columns as make a vector of the widest dtype, so that all tensors line up.
+        dtypes = (layout.x, layout.weight, layout.bias, layout.y)
+        element_bytes = max(dtype.itemsize for dtype in dtypes if dtype is not None)
+        self._tiling = tuning.forward_tiling(layout.width, element_bytes, hardware_of(layout.device))
+        kernel = layer_norm_forward_streamed if self._tiling.run else layer_norm_forward
+        self.launch = _launcher(kernel, layout, self._tiling)
+        self.launch_without_statistics = _launcher(kernel, layout, self._tiling)
+
+    def programs(self, rows: int) -> int:
+        return _tile_count(rows, self._tiling)
+
+
+class BackwardPlan:
+    """A bounded number of groups that `walk` down the rows, then a launch to `finish` dw and db."""
+
+    def __init__(self, layout: Layout, needs_dx: bool, needs_dw: bool, needs_db: bool) -> None:
+        hardware = hardware_of(layout.device)
+        self._tiling = tiling = tuning.backward_tiling(layout.width, layout.y.itemsize, hardware)
+        resident = round(hardware.processors * tiling.programs_per_processor)
+        self._most_groups = max(1, resident // (tiling.slices * tiling.align)) * tiling.align
+        self.walk: Launcher | SlicedWalk
+        if tiling.slices == 1:
+            self.walk = _launcher(layer_norm_backward, layout, tiling, needs_dw=needs_dw, needs_db=needs_db)
+        else:
+            may_wait = hardware.nvidia and tiling.slices <= resident
+            self.walk = SlicedWalk(layout, tiling, may_wait, needs_dx, needs_dw=needs_dw, needs_db=needs_db)
+        finish = tuning.finish_tiling(layout.width, hardware)
+        self.finish = _launcher(layer_norm_finish, layout, finish)
+        self.finish_programs = -(-layout.width // finish.block)
 
     def groups(self, rows: int) -> int:
-        return min(-(-rows // self._tiling.rows), self._most_groups)
+        return min(_tile_count(rows, self._tiling), self._most_groups)
 
-    def __call__(self, tensors: tuple[Tensor | None, ...], rows: int, *scalars: float) -> None:
-        programs = self.groups(rows) * self._tiling.slices
-        if not self._uses_mailbox:
-            self._collect(programs, (*tensors, None), rows, *scalars)
+
+class SlicedWalk:
+    """Launches the backward kernel for rows that several programs share, and gives it its mailbox."""
+
+    def __init__(self, layout: Layout, tiling: Tiling, may_wait: bool, needs_dx: bool, **needs: bool) -> None:
+        kernel = layer_norm_backward_sliced
+        self._device, self._slices = layout.device, tiling.slices
+        self._may_wait, self._needs_dx = may_wait, needs_dx
+        self._post_and_collect = _launcher(kernel, layout, tiling, post=True, collect=True, **needs)
+        self._post = _launcher(
+            kernel, layout, tiling, post=True, collect=False, **dict.fromkeys(needs, False)
+        )
+        self._collect = _launcher(kernel, layout, tiling, post=False, collect=needs_dx, **needs)
+
+    def __call__(self, groups: int, tensors: tuple[Tensor | None, ...], rows: int) -> None:
+        programs = groups * self._slices
+        if not self._needs_dx:
+            self._collect(programs, (*tensors, None), rows)
             return
-        words = rows * self._tiling.slices * RECORD_WORDS.value
-        tensors = (*tensors, torch.full((words,), EMPTY.value, dtype=torch.int32, device=self._device))
-        if self._can_wait:
-            # Waiting is safe only if all programs run at once. A cooperative launch does so or is refused.
+        # Each group takes one step beyond the last row, and posts there too.
+        words = (rows + groups) * self._slices
+        tensors = (*tensors, torch.full((words,), EMPTY.value, dtype=torch.int64, device=self._device))
+        if self._may_wait:
             try:
-                self._post_and_collect(programs, tensors, rows, *scalars)
+                self._post_and_collect(programs, tensors, rows)
                 return
             except RuntimeError as error:
                 if "cooperative launch" not in str(error):
                     raise
-                self._can_wait = False
-        self._post(programs, tensors, rows, *scalars)
-        self._collect(programs, tensors, rows, *scalars)
+                self._may_wait = False  # this process has only part of the GPU
+        self._post(programs, tensors, rows)
+        self._collect(programs, tensors, rows)
 
 
-@dataclass(frozen=True)
-class BackwardPlan:
-    walk: RowWalk
-    finish: Launcher
-    finish_programs: int
-
-
-# The arguments below are the cache keys. They name the dtype of every tensor that a kernel takes, with None
-# for an absent one, because a `Launcher` serves one specialisation only.
-
-
-@cache
-def forward_plan(
-    device: torch.device,
-    width: int,
-    x: torch.dtype,
-    weight: torch.dtype | None,
-    bias: torch.dtype | None,
-    y: torch.dtype,
-    keep_statistics: bool,
-) -> TilePerProgram | RowWalk:
-    tiling = tuning.forward_tiling(width, x.itemsize, hardware_of(device))
-    if tiling.slices == 1:
-        return TilePerProgram(layer_norm_forward, device, width, tiling)
-    return RowWalk(layer_norm_forward_sliced, device, width, tiling)
-
-
-@cache
-def backward_plan(
-    device: torch.device,
-    width: int,
-    dy: torch.dtype,
-    x: torch.dtype,
-    weight: torch.dtype | None,
-    needs_dx: bool,
-    dw: torch.dtype | None,
-    db: torch.dtype | None,
-) -> BackwardPlan:
-    hardware: Hardware = hardware_of(device)
-    tiling = tuning.backward_tiling(width, max(x.itemsize, dy.itemsize), hardware)
-    finish = tuning.finish_tiling(width, hardware)
-    return BackwardPlan(
-        walk=RowWalk(layer_norm_backward, device, width, tiling, needs_row_sums=needs_dx),
-        finish=_launcher(layer_norm_finish, device, width, finish),
-        finish_programs=-(-width // finish.block),
-    )
+forward_plan = cache(ForwardPlan)
+backward_plan = cache(BackwardPlan)

@@ -1,0 +1,1 @@
+"""Parameters to frozen cases. Imports no torch, so bad input is refused at once."""

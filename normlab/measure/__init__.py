@@ -1,0 +1,1 @@
+"""Tensors to numbers: inputs, the float64 reference, error figures and verdicts."""

@@ -131,7 +131,8 @@ def layer_norm_forward_streamed(
     Y += row * WIDTH
     lane = tl.arange(0, BLOCK)[None, :]
     first = lane // RUN * (RUN * CHUNKS) + lane % RUN
-    SAMPLED: tl.constexpr = WIDTH // (RUN * CHUNKS) * RUN + min(WIDTH % (RUN * CHUNKS), RUN)
+    REST: tl.constexpr = WIDTH % (RUN * CHUNKS)
+    SAMPLED: tl.constexpr = WIDTH // (RUN * CHUNKS) * RUN + (REST if REST < RUN else RUN)
 
     sample = load_streamed(X, first, WIDTH, "" if HOLD_FIRST else "evict_last")
     pivot = tl.sum(sample, 1)[:, None] * (1.0 / SAMPLED)

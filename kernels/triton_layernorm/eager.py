@@ -1,7 +1,4 @@
-"""The route around torch's dispatcher, which costs more than a small LayerNorm does.
-
-Every private torch name that this package uses is in this file.
-"""
+"""The route around torch's dispatcher, which costs more than a small LayerNorm does."""
 
 from typing import Any
 
@@ -47,7 +44,7 @@ class TritonLayerNorm(torch.autograd.Function):
         if torch.is_grad_enabled() or not is_plain(dy):
             shape, bias_dtype = passes.normalized_shape, passes.layout.bias
             return *ops.traceable_gradients(dy, ctx.saved_tensors, shape, bias_dtype, needs), None, None
-        return *passes.backward(dy, *ctx.saved_tensors, *needs), None, None
+        return *passes.backward(dy, *ctx.saved_tensors, needs), None, None
 
 
 # `Function.apply` is Python that looks for functorch, which `is_plain` has ruled out, and then calls this.

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from triton_layernorm.tile_kernels import (
     in_row,
+    load_chunk,
     load_parameter,
     load_tile,
     store_chunk,
@@ -73,7 +74,8 @@ def layer_norm_forward(
     row = tile_rows(tl.program_id(0), ROWS, ALIGN)
     lead = tile_lead(tl.program_id(0), WIDTH, ALIGN)
     lanes = tile_lanes(0, BLOCK, CHUNKS)
-    x = widen(load_tile(X, row, rows, lanes, lead, WIDTH, ALIGN))
+    INNER: tl.constexpr = WIDTH // BLOCK
+    x = widen(load_tile(X, row, rows, lanes, lead, WIDTH, ALIGN, INNER))
 
     total = x[0]
     for i in tl.static_range(1, CHUNKS):
@@ -91,19 +93,8 @@ def layer_norm_forward(
 
     for i in tl.static_range(CHUNKS):
         y = affine(tl.fma(deviations[i], rstd, shift), Weight, Bias, lanes[i], lead, WIDTH)
-        store_chunk(Y, y, row, row < rows, lanes, i, lead, WIDTH, ALIGN)
+        store_chunk(Y, y, row, row < rows, lanes[i], lead, WIDTH, ALIGN, i == 0, i >= INNER)
     store_statistics(Statistics, row, rows, pivot, rstd, shift)
-
-
-@triton.jit
-def load_streamed(X, column, WIDTH: tl.constexpr, EVICTION: tl.constexpr):
-    return tl.load(X + column, mask=column < WIDTH, other=0.0, eviction_policy=EVICTION).to(tl.float32)
-
-
-@triton.jit
-def store_streamed(Y, xhat, Weight, Bias, column, WIDTH: tl.constexpr):
-    y = affine(xhat, Weight, Bias, column, 0, WIDTH)
-    tl.store(Y + column, y, mask=column < WIDTH, eviction_policy="evict_first")
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -118,6 +109,7 @@ def layer_norm_forward_streamed(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNKS: tl.constexpr,
+    ALIGN: tl.constexpr,
     RUN: tl.constexpr,
     HOLD_FIRST: tl.constexpr,
 ):
@@ -126,30 +118,32 @@ def layer_norm_forward_streamed(
     The pivot is the mean of the first chunk. To make that a fair sample of the row, the chunks take turns
     along it, RUN columns at a time. With HOLD_FIRST that chunk stays in registers and is read only once.
     """
-    row = tile_rows(tl.program_id(0), 1, 1)
-    X += row * WIDTH
-    Y += row * WIDTH
-    lane = tl.arange(0, BLOCK)[None, :]
-    first = lane // RUN * (RUN * CHUNKS) + lane % RUN
-    REST: tl.constexpr = WIDTH % (RUN * CHUNKS)
-    SAMPLED: tl.constexpr = WIDTH // (RUN * CHUNKS) * RUN + (REST if REST < RUN else RUN)
+    row = tile_rows(tl.program_id(0), 1, ALIGN)
+    lead = tile_lead(tl.program_id(0), WIDTH, ALIGN)
+    index = tl.arange(0, BLOCK)[None, :]
+    first = index // RUN * (RUN * CHUNKS) + index % RUN
 
-    sample = load_streamed(X, first, WIDTH, "" if HOLD_FIRST else "evict_last")
-    pivot = tl.sum(sample, 1)[:, None] * (1.0 / SAMPLED)
-    total = tl.where(first < WIDTH, sample - pivot, 0.0)
+    sample = load_chunk(X, row, rows, first, lead, WIDTH, ALIGN, EVICTION="" if HOLD_FIRST else "evict_last")
+    sample = sample.to(tl.float32)
+    sample_total, count = sum_both(sample, in_row(first, lead, WIDTH).to(tl.float32))
+    pivot = sample_total / count
+    total = tl.where(in_row(first, lead, WIDTH), sample - pivot, 0.0)
     squares = total * total
     for i in tl.range(1, CHUNKS, loop_unroll_factor=3):
-        column = first + i * RUN
-        deviation = tl.where(column < WIDTH, load_streamed(X, column, WIDTH, "evict_last") - pivot, 0.0)
+        lane = first + i * RUN
+        x = load_chunk(X, row, rows, lane, lead, WIDTH, ALIGN, EVICTION="evict_last").to(tl.float32)
+        deviation = tl.where(lane < lead + WIDTH, x - pivot, 0.0)
         total += deviation
         squares = tl.fma(deviation, deviation, squares)
     rstd, shift = scale_and_shift(total, squares, eps, WIDTH)
 
     # Backwards, since the chunk read last is the likeliest to be in a cache still.
     for i in range(CHUNKS - 1 if HOLD_FIRST else CHUNKS):
-        column = first + (CHUNKS - 1 - i) * RUN
-        x = load_streamed(X, column, WIDTH, "evict_first")
-        store_streamed(Y, tl.fma(x - pivot, rstd, shift), Weight, Bias, column, WIDTH)
+        lane = first + (CHUNKS - 1 - i) * RUN
+        x = load_chunk(X, row, rows, lane, lead, WIDTH, ALIGN, EVICTION="evict_first").to(tl.float32)
+        y = affine(tl.fma(x - pivot, rstd, shift), Weight, Bias, lane, lead, WIDTH)
+        store_chunk(Y, y, row, row < rows, lane, lead, WIDTH, ALIGN, EVICTION="evict_first")
     if HOLD_FIRST:
-        store_streamed(Y, tl.fma(sample - pivot, rstd, shift), Weight, Bias, first, WIDTH)
+        y = affine(tl.fma(sample - pivot, rstd, shift), Weight, Bias, first, lead, WIDTH)
+        store_chunk(Y, y, row, row < rows, first, lead, WIDTH, ALIGN, EVICTION="evict_first")
     store_statistics(Statistics, row, rows, pivot, rstd, shift)

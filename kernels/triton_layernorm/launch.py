@@ -50,8 +50,17 @@ def _relauncher(compiled: Any, gpu: int) -> Callable[..., None]:
     return lambda programs, *arguments: launch(programs, 1, 1, current_stream(gpu), *fixed, *arguments)
 
 
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """`torch.empty_strided` for a device, which must be the current one when it is called."""
+    guards = torch._C._dynamo.guards
+    if device.type == "cuda" and hasattr(guards, "_empty_strided_cuda"):
+        # Inductor's programs allocate this way, in half the time. Training makes six allocations a call.
+        return lambda shape, strides, dtype: guards._empty_strided_cuda(shape, strides, dtype)
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 class Launcher:
-    """One specialisation of a kernel, on one device.
+    """One specialisation of a kernel, on one device, which must be the current one when it is called.
 
     `kernel[grid](...)` works out the specialisation on every call, which takes longer than a small LayerNorm
     does. After the first call this goes straight to the compiled kernel, so the caller must keep what Triton
@@ -61,7 +70,6 @@ class Launcher:
     def __init__(self, kernel: Any, device: torch.device, constants: dict[str, int], **options: Any) -> None:
         self._kernel = kernel
         self._gpu = device.index if device.type == "cuda" else None
-        self._has_other_gpus = device.type == "cuda" and torch.cuda.device_count() > 1
         self._constants = tuple(constants[name] for name in kernel.arg_names if name in constants)
         # Left to itself the compiler fuses different multiplies in different specialisations, and y would
         # depend on whether gradients are wanted. The kernels call `tl.fma` where they mean it.
@@ -71,10 +79,7 @@ class Launcher:
     def __call__(self, programs: int, tensors: tuple[Tensor | None, ...], *scalars: float) -> None:
         # Profilers watch launches through this hook: a function in Triton 3.4, and a chain of them later.
         hook = knobs.runtime.launch_enter_hook
-        if self._has_other_gpus and self._gpu != torch.cuda.current_device():
-            with torch.cuda.device(self._gpu):
-                self(programs, tensors, *scalars)
-        elif self._relaunch is None or getattr(hook, "calls", hook):
+        if self._relaunch is None or getattr(hook, "calls", hook):
             compiled = self._kernel[(programs,)](*tensors, *scalars, *self._constants, **self._options)
             if self._gpu is not None and compiled is not None:
                 self._relaunch = _relauncher(compiled, self._gpu)

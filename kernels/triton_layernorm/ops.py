@@ -59,7 +59,7 @@ def backward_op(
     passes = passes_for(signature(x), tuple(shape), weight_signature, bias_signature, autocast)
     if signature(dy) != (x.shape, passes.layout.y, x.device):
         raise RuntimeError(f"Expected dy to have the shape, dtype and device of y, but got {signature(dy)}")
-    gradients = passes.backward(dy, x, weight, statistics, *needs)
+    gradients = passes.backward(dy, x, weight, statistics, tuple(needs))
     return [gradient for gradient in gradients if gradient is not None]
 
 

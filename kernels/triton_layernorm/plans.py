@@ -53,10 +53,9 @@ class ForwardPlan:
     """One launch, with a program for each tile."""
 
     def __init__(self, layout: Layout) -> None:
-        # A thread takes as many columns as make a vector of the widest dtype, so that all tensors line up.
-        dtypes = (layout.x, layout.weight, layout.bias, layout.y)
-        element_bytes = max(dtype.itemsize for dtype in dtypes if dtype is not None)
-        self._tiling = tuning.forward_tiling(layout.width, element_bytes, hardware_of(layout.device))
+        parameter_bytes = max((dtype or layout.y).itemsize for dtype in (layout.weight, layout.bias))
+        hardware = hardware_of(layout.device)
+        self._tiling = tuning.forward_tiling(layout.width, layout.y.itemsize, parameter_bytes, hardware)
         kernel = layer_norm_forward_streamed if self._tiling.run else layer_norm_forward
         self.launch = _launcher(kernel, layout, self._tiling)
         self.launch_without_statistics = _launcher(kernel, layout, self._tiling)
@@ -77,7 +76,7 @@ class BackwardPlan:
         if tiling.slices == 1:
             self.walk = _launcher(layer_norm_backward, layout, tiling, needs_dw=needs_dw, needs_db=needs_db)
         else:
-            may_wait = hardware.nvidia and tiling.slices <= resident
+            may_wait = hardware.nvidia and tiling.slices * tiling.align <= resident
             self.walk = SlicedWalk(layout, tiling, may_wait, needs_dx, needs_dw=needs_dw, needs_db=needs_db)
         finish = tuning.finish_tiling(layout.width, hardware)
         self.finish = _launcher(layer_norm_finish, layout, finish)

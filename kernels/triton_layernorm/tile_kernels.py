@@ -11,6 +11,8 @@ vectors of ALIGN elements. Rows that are ALIGN apart have the same lead and shar
 import triton
 import triton.language as tl
 
+EVICT_NORMALLY = tl.constexpr("")
+
 
 @triton.jit
 def tile_count(rows, ROWS: tl.constexpr, ALIGN: tl.constexpr):
@@ -44,32 +46,72 @@ def in_row(lane, lead, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def in_whole_vector(lane, lead, WIDTH: tl.constexpr, ALIGN: tl.constexpr):
-    """Whether all of the lane's vector lies in the row."""
-    return (lane >= (lead + ALIGN - 1) // ALIGN * ALIGN) & (lane < (lead + WIDTH) // ALIGN * ALIGN)
+def load_chunk(
+    tensor,
+    row,
+    rows,
+    lane,
+    lead,
+    WIDTH: tl.constexpr,
+    ALIGN: tl.constexpr,
+    HEAD: tl.constexpr = True,
+    TAIL: tl.constexpr = True,
+    EVICTION: tl.constexpr = EVICT_NORMALLY,
+):
+    """A chunk in the tensor's dtype, with zeros outside its rows.
+
+    HEAD and TAIL say whether the chunk can reach a row's start and its end, where a vector is partly outside.
+    """
+    address = tensor + row * WIDTH // ALIGN * ALIGN + lane
+    if ALIGN == 1:
+        chunk = tl.load(address, mask=(row < rows) & (lane < WIDTH), other=0.0, eviction_policy=EVICTION)
+    elif not TAIL:
+        chunk = tl.load(address, mask=row < rows, other=0.0, eviction_policy=EVICTION)
+    else:
+        # A row's last vector reaches into the next row, so the last row must read its tail by elements.
+        tail = (lead + WIDTH) // ALIGN * ALIGN
+        vectors_end = tl.where(row < rows - 1, tail + ALIGN, tl.where(row < rows, tail, 0))
+        chunk = tl.load(address, mask=lane < vectors_end, other=0.0, eviction_policy=EVICTION)
+        in_last_tail = (row == rows - 1) & (lane >= tail) & (lane < lead + WIDTH)
+        chunk = tl.where(in_last_tail, tl.load(address, mask=in_last_tail), chunk)
+    if ALIGN > 1 and (HEAD or TAIL):
+        chunk = tl.where(in_row(lane, lead, WIDTH), chunk, tl.zeros_like(chunk))
+    return chunk
 
 
 @triton.jit
-def load_tile(tensor, row, rows, lanes, lead, WIDTH: tl.constexpr, ALIGN: tl.constexpr):
-    """A tile in the tensor's dtype, with zeros outside its rows."""
-    BLOCK: tl.constexpr = lanes[0].shape[1]
-    start = tensor + row * WIDTH // ALIGN * ALIGN
+def store_chunk(
+    tensor,
+    chunk,
+    row,
+    live,
+    lane,
+    lead,
+    WIDTH: tl.constexpr,
+    ALIGN: tl.constexpr,
+    HEAD: tl.constexpr = True,
+    TAIL: tl.constexpr = True,
+    EVICTION: tl.constexpr = EVICT_NORMALLY,
+):
+    address = tensor + row * WIDTH // ALIGN * ALIGN + lane
+    if ALIGN == 1:
+        tl.store(address, chunk, mask=live & (lane < WIDTH), eviction_policy=EVICTION)
+    elif not HEAD and not TAIL:
+        tl.store(address, chunk, mask=live, eviction_policy=EVICTION)
+    else:
+        in_whole_vector = (lane >= (lead + ALIGN - 1) // ALIGN * ALIGN) & (
+            lane < (lead + WIDTH) // ALIGN * ALIGN
+        )
+        tl.store(address, chunk, mask=live & in_whole_vector, eviction_policy=EVICTION)
+        tl.store(address, chunk, mask=live & in_row(lane, lead, WIDTH) & ~in_whole_vector)
+
+
+@triton.jit
+def load_tile(tensor, row, rows, lanes, lead, WIDTH: tl.constexpr, ALIGN: tl.constexpr, INNER: tl.constexpr):
+    """The first INNER chunks end before the row does."""
     chunks = ()
     for i in tl.static_range(len(lanes)):
-        if ALIGN == 1:
-            chunk = tl.load(start + lanes[i], mask=(row < rows) & (lanes[i] < WIDTH), other=0.0)
-        elif (i + 1) * BLOCK <= WIDTH:
-            chunk = tl.load(start + lanes[i], mask=row < rows, other=0.0)
-        else:
-            # A row's last vector reaches into the next row, so the last row must read its tail by elements.
-            tail = (lead + WIDTH) // ALIGN * ALIGN
-            vectors_end = tl.where(row < rows - 1, tail + ALIGN, tl.where(row < rows, tail, 0))
-            chunk = tl.load(start + lanes[i], mask=lanes[i] < vectors_end, other=0.0)
-            in_tail = (row == rows - 1) & (lanes[i] >= tail) & (lanes[i] < lead + WIDTH)
-            chunk = tl.where(in_tail, tl.load(start + lanes[i], mask=in_tail), chunk)
-        if ALIGN > 1 and (i == 0 or (i + 1) * BLOCK > WIDTH):
-            chunk = tl.where(in_row(lanes[i], lead, WIDTH), chunk, tl.zeros_like(chunk))
-        chunks = chunks + (chunk,)
+        chunks = chunks + (load_chunk(tensor, row, rows, lanes[i], lead, WIDTH, ALIGN, i == 0, i >= INNER),)
     return chunks
 
 
@@ -79,22 +121,6 @@ def widen(tile):
     for i in tl.static_range(len(tile)):
         chunks = chunks + (tile[i].to(tl.float32),)
     return chunks
-
-
-@triton.jit
-def store_chunk(
-    tensor, chunk, row, live, lanes, i: tl.constexpr, lead, WIDTH: tl.constexpr, ALIGN: tl.constexpr
-):
-    BLOCK: tl.constexpr = lanes[0].shape[1]
-    address = tensor + row * WIDTH // ALIGN * ALIGN + lanes[i]
-    if ALIGN == 1:
-        tl.store(address, chunk, mask=live & (lanes[i] < WIDTH))
-    elif i > 0 and (i + 1) * BLOCK <= WIDTH:
-        tl.store(address, chunk, mask=live)
-    else:
-        whole = in_whole_vector(lanes[i], lead, WIDTH, ALIGN)
-        tl.store(address, chunk, mask=live & whole)
-        tl.store(address, chunk, mask=live & in_row(lanes[i], lead, WIDTH) & ~whole)
 
 
 @triton.jit

@@ -43,43 +43,62 @@ class Tiling:
 WIDEST_HELD_FORWARD = 20480
 # Backward keeps five values for each column, and a processor has 65536 registers.
 WIDEST_HELD_BACKWARD = 12288
+# Ragged rows, those that are not a multiple of this many elements, are read from an aligned start. Eight is
+# slower: the weight stays misaligned and is read by elements, and those would be twice as far apart.
+RAGGED_ALIGN = 4
+# With more, a thread of the backward kernel spills registers. With under half, the row's ends cost too much.
+RAGGED_COLUMNS_PER_THREAD = 40
 
 
-def forward_tiling(width: int, element_bytes: int, hardware: Hardware) -> Tiling:
-    per_vector = VECTOR_BYTES // element_bytes
-    align = _alignment(width, element_bytes)
+def forward_tiling(width: int, element_bytes: int, parameter_bytes: int, hardware: Hardware) -> Tiling:
+    align = _alignment(width)
     span = width + align - 1
+    per_vector = VECTOR_BYTES // element_bytes
     if span > WIDEST_HELD_FORWARD:
-        return _streamed_tiling(width, per_vector)
+        return _streamed_tiling(span, align, per_vector)
 
-    vectors = cdiv(span, per_vector)
-    padded = next_power_of_2(vectors)
-    if padded <= WARP:
-        # Several rows share a warp, so no sum crosses warps, and each thread still loads two vectors or more.
-        threads = padded if 4 * vectors > 3 * padded else padded // 4
-        rows, warps = (2 if threads == padded else 1) * 4 * WARP // threads, 4
+    if align > 1:
+        threads, rows, warps = _ragged_threads(span)
+        per_thread = align
     else:
-        # Two vectors a thread is fastest if they are nearly full. Otherwise three or four pad less.
-        nearly_full = 8 * vectors > 7 * padded and align == 1
-        threads = min(padded // (2 if nearly_full else 4), 16 * WARP)
-        # A processor holds only 32 programs, too few if each is one warp.
-        warps = 4 if threads <= WARP else threads // WARP
-        rows = warps * WARP // threads
-    block = min(threads * per_vector, next_power_of_2(span))
+        threads, rows, warps = _forward_threads(cdiv(span, per_vector))
+        # Beside fp32 parameters a thread takes half a vector of x at a time, so that their columns line up.
+        per_thread = VECTOR_BYTES // max(element_bytes, parameter_bytes)
+    block = min(threads * per_thread, next_power_of_2(span))
     return _for_interpreter(Tiling(rows, block, cdiv(span, block), warps, align), hardware)
 
 
-def _streamed_tiling(width: int, per_vector: int) -> Tiling:
+def _forward_threads(vectors: int) -> tuple[int, int, int]:
+    """Threads along a row, and the rows and warps of a program. Two to five vectors a thread is fastest."""
+    padded = next_power_of_2(vectors)
+    fill = vectors / padded
+    if padded <= WARP and fill > 3 / 4:
+        return padded, 8 * WARP // padded, 4
+    if fill > 7 / 8:
+        threads = padded // 2
+    elif fill > 5 / 8 or padded < 1024:
+        threads = padded // 4
+    else:
+        threads = padded // 8  # large programs of few vectors leave a processor with too few loads in flight
+    if threads <= WARP:
+        # No sum crosses warps. But a processor holds only 32 programs, too few if each is a single warp.
+        return threads, 4 * WARP // threads, 4
+    threads = min(threads, 16 * WARP)
+    return threads, 1, threads // WARP
+
+
+def _streamed_tiling(span: int, align: int, per_vector: int) -> Tiling:
     # Up to four vectors a thread, two programs fit in a processor and their rows fit in the L2 cache. Beyond
     # that the cache is the limit: run one program, and hold in registers what then need not be read twice.
     threads = 32 * WARP
-    roomy = width <= 4 * threads * per_vector
-    block = threads * per_vector * (1 if roomy else 2)
-    return Tiling(1, block, cdiv(width, block), 32, run=512, hold_first=not roomy)
+    roomy = span <= 4 * threads * per_vector
+    block = threads * per_vector * (1 if roomy or align > 1 else 2)
+    return Tiling(1, block, cdiv(span, block), 32, align, run=512, hold_first=not roomy)
 
 
-# Backward is fastest with 32 to 48 KB of loads in flight on each processor. With less it waits for memory,
-# and with more it is up to a tenth slower. Each line gets near that for rows up to its size.
+# Backward is fastest with 32 to 56 KB of loads in flight on each processor. With less it waits for memory,
+# and with more it is up to a tenth slower. Each line gets near that for rows up to its size. Where the least
+# that keeps a program busy is already too much, a fraction of a program leaves some processors idle.
 _BACKWARD = (
     # vectors in a row, threads along it, rows, warps, stages, programs for each processor
     (1, 1, 64, 1, 3, 8),
@@ -97,37 +116,54 @@ _BACKWARD = (
     (352, 128, 1, 4, 3, 2),
     (384, 128, 1, 4, 4, 1),
     (512, 256, 1, 8, 4, 1),
-    (640, 128, 1, 4, 3, 1),
+    (576, 128, 1, 4, 4, 1),
+    (640, 128, 1, 4, 4, 0.85),
     (768, 256, 1, 8, 3, 1),
     (896, 512, 1, 16, 3, 1),
-    (1024, 512, 1, 16, 3, 0.91),  # two rows are already 64 KB, so some processors sit out
+    (1024, 512, 1, 16, 3, 0.87),
+    (1280, 256, 1, 8, 3, 1),
     (2048, 512, 1, 16, 3, 1),
 )
 
 
 def backward_tiling(width: int, element_bytes: int, hardware: Hardware) -> Tiling:
-    per_vector = VECTOR_BYTES // element_bytes
-    align = _alignment(width, element_bytes)
+    align = _alignment(width)
     span = width + align - 1
+    per_vector = VECTOR_BYTES // element_bytes
     vectors = cdiv(span, per_vector)
-    if span > WIDEST_HELD_BACKWARD or vectors > _BACKWARD[-1][0]:
-        tiling = _sliced_tiling(width, per_vector)
+    widest = WIDEST_HELD_BACKWARD if align == 1 else 8 * WARP * RAGGED_COLUMNS_PER_THREAD
+    if span > widest or vectors > _BACKWARD[-1][0]:
+        tiling = _sliced_tiling(span, align, per_vector, hardware)
+    elif align > 1:
+        tiling = _for_interpreter(_ragged_backward_tiling(span, element_bytes), hardware)
     else:
         _, threads, rows, warps, stages, programs = next(line for line in _BACKWARD if vectors <= line[0])
         block = min(threads * per_vector, next_power_of_2(span))
-        tiling = Tiling(rows, block, cdiv(span, block), warps, align, stages=stages)
-        tiling = _for_interpreter(replace(tiling, programs_per_processor=programs), hardware)
+        tiling = Tiling(rows, block, cdiv(span, block), warps, stages=stages, programs_per_processor=programs)
+        tiling = _for_interpreter(tiling, hardware)
 
     # The tiles in flight wait in shared memory, of which smaller GPUs have less. Sums need a little too.
     tile_bytes = 2 * tiling.rows * tiling.block * tiling.chunks * element_bytes
     return replace(tiling, stages=min(tiling.stages, 1 + (hardware.shared_bytes - 4096) // tile_bytes))
 
 
-def _sliced_tiling(width: int, per_vector: int) -> Tiling:
+def _ragged_backward_tiling(span: int, element_bytes: int) -> Tiling:
+    threads, rows, warps = _ragged_threads(span)
+    block = threads * RAGGED_ALIGN
+    # Two tiles of x and of dy are in flight. At 255 registers a thread, a processor holds eight warps.
+    programs = min(cdiv(40 * 1024, 4 * rows * span * element_bytes), 8 // warps)
+    return Tiling(
+        rows, block, cdiv(span, block), warps, RAGGED_ALIGN, stages=3, programs_per_processor=programs
+    )
+
+
+def _sliced_tiling(span: int, align: int, per_vector: int, hardware: Hardware) -> Tiling:
     # The widest slices that do not spill registers. Each step has a fixed cost, so wider is faster.
-    block, most_chunks = 8 * WARP * per_vector, 4 if per_vector == 8 else 6
-    slices = cdiv(width, block * most_chunks)
-    return Tiling(1, block, cdiv(width, block * slices), 8, slices=slices, stages=3)
+    block, most_chunks = (2048, 4) if per_vector == 8 and align == 1 else (1024, 6)
+    if hardware.interpreted:
+        block, most_chunks = 8192, 2
+    slices = cdiv(span, block * most_chunks)
+    return Tiling(1, block, cdiv(span, block * slices), 8, align, slices=slices, stages=3)
 
 
 def finish_tiling(width: int, hardware: Hardware) -> Tiling:
@@ -139,14 +175,22 @@ def finish_tiling(width: int, hardware: Hardware) -> Tiling:
     return Tiling(rows=512 * warps // block, block=block, chunks=1, warps=warps)
 
 
-def _alignment(width: int, element_bytes: int) -> int:
-    """Rows of an odd number of 16-bit elements would be moved two bytes at a time, and never prefetched."""
-    return 8 if element_bytes == 2 and width % 2 and width > 256 else 1
+def _alignment(width: int) -> int:
+    # A narrow row would be all ends.
+    return RAGGED_ALIGN if width % RAGGED_ALIGN and width > 128 else 1
+
+
+def _ragged_threads(span: int) -> tuple[int, int, int]:
+    """Threads along a row, and the rows and warps of a program."""
+    threads = max(16, next_power_of_2(cdiv(span, RAGGED_COLUMNS_PER_THREAD)))
+    return threads, max(1, WARP // threads), max(1, threads // WARP)
 
 
 def _for_interpreter(tiling: Tiling, hardware: Hardware) -> Tiling:
-    """The interpreter pays for each program and hardly for each element, so give it tall tiles."""
+    """The interpreter pays for each operation and hardly for each element, so give it a few large chunks."""
     if not hardware.interpreted:
         return tiling
-    rows = 32768 // next_power_of_2(tiling.block * tiling.chunks)
-    return replace(tiling, rows=min(rows, 32), programs_per_processor=1)
+    merged = next_power_of_2(cdiv(tiling.chunks, 3))
+    block, chunks = tiling.block * merged, cdiv(tiling.chunks, merged)
+    rows = min(32, 32768 // next_power_of_2(block * chunks))
+    return replace(tiling, rows=rows, block=block, chunks=chunks, programs_per_processor=1)

@@ -14,37 +14,19 @@ from layernorm_checks import (
 )
 
 # Each side of the points where the kernel or its way of loading changes, and odd widths in every kernel.
-WIDTHS = [
-    1,
-    7,
-    24,
-    128,
-    255,
-    257,
-    768,
-    1000,
-    1023,
-    1600,
-    4097,
-    5120,
-    12288,
-    12289,
-    20480,
-    20481,
-    40000,
-    65536,
-]
+HELD_WIDTHS = [1, 7, 24, 128, 129, 768, 770, 1000, 1023, 1600, 4097, 5120, 12288]
+WIDE_WIDTHS = [12287, 20480, 20481, 32768, 50257, 65536]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("width", HELD_WIDTHS + WIDE_WIDTHS)
 def test_every_element_is_right(width, dtype, device):
     rows = 1061 if device == "cuda" else 37 if width <= 5120 else 5
     inputs = random_inputs(rows, width, dtype, device)
     assert_accurate(results(ours, inputs), inputs)
 
 
-@pytest.mark.parametrize("width", [768, 1023, 24000])
+@pytest.mark.parametrize("width", [768, 1023, 24000, 24001])
 @pytest.mark.parametrize("rows", [1, 2, 9])
 def test_fewer_rows_than_a_tile_or_a_grid(rows, width, device):
     inputs = random_inputs(rows, width, torch.bfloat16, device)
@@ -110,7 +92,7 @@ def test_a_constant_row_gives_the_bias(width, device):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in the interpreter
-@pytest.mark.parametrize("width", [24, 1023, 24000])
+@pytest.mark.parametrize("width", [24, 1023, 24000, 24001])
 @pytest.mark.parametrize("bits", [0x7F80, -1], ids=["infinity", "NaN with the mailbox's empty bits"])
 def test_a_bad_row_does_not_spoil_its_neighbours(bits, width, device):
     inputs = random_inputs(3, width, torch.bfloat16, device)

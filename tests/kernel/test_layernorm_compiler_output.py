@@ -34,16 +34,16 @@ def _build(kernel, width, tiling):
     ).asm["ptx"]
 
 
-@pytest.mark.parametrize("width", [768, 1023, 65536])
+@pytest.mark.parametrize("width", [768, 1023, 50257, 65536])
 def test_forward_moves_vectors(width):
-    tiling = tuning.forward_tiling(width, 2, H100)
+    tiling = tuning.forward_tiling(width, 2, 2, H100)
     kernel = forward_kernels.layer_norm_forward_streamed if tiling.run else forward_kernels.layer_norm_forward
     lines = _build(kernel, width, tiling).splitlines()
     for access in ("ld.global", "st.global"):
         assert any(access in line and (".v4.b32" in line or ".v2.b32" in line) for line in lines)
 
 
-@pytest.mark.parametrize("width", [768, 1023, 65536])
+@pytest.mark.parametrize("width", [768, 1023, 50257, 65536])
 def test_backward_prefetches_and_has_no_atomics(width):
     tiling = tuning.backward_tiling(width, 2, H100)
     sliced = tiling.slices > 1

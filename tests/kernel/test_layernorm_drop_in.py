@@ -123,7 +123,8 @@ def test_freezing_an_input_leaves_the_other_gradients_unchanged(frozen, width, d
 
 def test_backward_keeps_only_x_the_weight_and_row_statistics(device):
     x, weight, bias, _ = random_inputs(9, 96, torch.bfloat16, device)
-    kept_x, kept_weight, statistics = ours(x.requires_grad_(), weight, bias).grad_fn.saved_tensors
+    y = ours(x.requires_grad_(), weight, bias)
+    kept_x, kept_weight, statistics = y.grad_fn.saved_tensors
     assert (kept_x.data_ptr(), kept_weight.data_ptr()) == (x.data_ptr(), weight.data_ptr())
     assert statistics.shape == (3, 9)
 

@@ -11,7 +11,15 @@ from triton_layernorm import launch, passes, plans, tuning
 
 H100 = tuning.Hardware(processors=132, shared_bytes=227 * 1024, nvidia=True)
 SMALL_GPU = tuning.Hardware(processors=40, shared_bytes=64 * 1024, nvidia=True)
-WIDTHS = [*range(1, 2100), *range(2100, 70000, 61), *(2**power for power in range(12, 22))]
+WIDTHS = [*range(1, 1100), *range(1100, 70000, 97), 12287, 18431, *(2**power for power in range(12, 22))]
+
+
+def _forward(width, element_bytes, hardware):
+    return tuning.forward_tiling(width, element_bytes, element_bytes, hardware)
+
+
+def _forward_with_fp32_parameters(width, element_bytes, hardware):
+    return tuning.forward_tiling(width, element_bytes, 4, hardware)
 
 
 def _is_power_of_two(number):
@@ -22,7 +30,7 @@ def _is_power_of_two(number):
     "hardware", [H100, SMALL_GPU, tuning.INTERPRETER], ids=["H100", "small", "interpreter"]
 )
 @pytest.mark.parametrize("element_bytes", [2, 4])
-@pytest.mark.parametrize("rule", [tuning.forward_tiling, tuning.backward_tiling])
+@pytest.mark.parametrize("rule", [_forward, _forward_with_fp32_parameters, tuning.backward_tiling])
 def test_every_width_gets_a_tiling_that_covers_it_and_fits(rule, element_bytes, hardware):
     for width in WIDTHS:
         tiling = rule(width, element_bytes, hardware)

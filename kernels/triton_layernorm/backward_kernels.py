@@ -5,6 +5,9 @@ The means run along a row. The sums run down a column: each group of programs ke
 registers, and `layer_norm_finish` adds up the shares, which are fp32 `[groups, 2, WIDTH]`.
 """
 
+# Tuples here grow in loops that Triton unrolls, and it allows no annotation that would tell mypy so.
+# mypy: disable-error-code="assignment, misc"
+
 import triton
 import triton.language as tl
 

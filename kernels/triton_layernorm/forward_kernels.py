@@ -5,6 +5,9 @@ error would swamp the result, so the deviations from it are summed too, and `shi
 The three statistics are saved as fp32 `[3, rows]`.
 """
 
+# Tuples here grow in loops that Triton unrolls, and it allows no annotation that would tell mypy so.
+# mypy: disable-error-code="assignment, misc"
+
 import triton
 import triton.language as tl
 

@@ -52,7 +52,7 @@ def _relauncher(compiled: Any, gpu: int) -> Callable[..., None]:
 
 def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
     """`torch.empty_strided` for a device, which must be the current one when it is called."""
-    guards = torch._C._dynamo.guards
+    guards: Any = torch._C._dynamo.guards
     if device.type == "cuda" and hasattr(guards, "_empty_strided_cuda"):
         # Inductor's programs allocate this way, in half the time. Training makes six allocations a call.
         return lambda shape, strides, dtype: guards._empty_strided_cuda(shape, strides, dtype)

@@ -15,7 +15,6 @@ from triton_layernorm.arguments import Signature
 from triton_layernorm.launch import allocator
 from triton_layernorm.plans import BackwardPlan, Layout, backward_plan, forward_plan
 
-
 Needs = tuple[bool, ...]  # whether dx, dw and db are needed
 
 

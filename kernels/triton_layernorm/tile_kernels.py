@@ -8,6 +8,9 @@ starts `lead` elements before the row, at a multiple of ALIGN, so that its loads
 vectors of ALIGN elements. Rows that are ALIGN apart have the same lead and share a tile.
 """
 
+# Tuples here grow in loops that Triton unrolls, and it allows no annotation that would tell mypy so.
+# mypy: disable-error-code="assignment, misc"
+
 import triton
 import triton.language as tl
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
+from .targets import public_name
+
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 OPS = ("layer_norm", "rms_norm")
 TENSORS = ("y", "dx", "dw", "db")
@@ -74,6 +76,11 @@ class Case:
     repeat: bool = True  # judge a later call as well as the first
     fresh: bool = False  # import the target anew, so that it has no state left
     formula: Formula = Formula()
+
+    @property
+    def name(self) -> str:
+        """The target, without the folders that lead to it."""
+        return public_name(self.target)
 
     @property
     def width(self) -> int:

@@ -8,8 +8,7 @@ from .evidence import Evidence
 VERDICTS = ("ok", "skipped", "raised", "crashed", "wrong", "unwritten")
 FAULTY = ("wrong", "unwritten", "crashed")
 
-# Histogram bins are half an octave wide and the same for every case: bin i starts at 2**(LOW + i/2).
-BINS_PER_OCTAVE = 2
+# Histogram bins are one octave wide and the same for every case. These are the powers of two that they span.
 ABSOLUTE_OCTAVES = (-50, 20)
 SPACING_OCTAVES = (-12, 30)
 

@@ -16,13 +16,15 @@ from .targets import locate
 
 MAX_CASES = 2000
 PARSERS: dict[str, Callable[[Any], Any]] = {
-    "target": values.target,
+    "target": values.optional(values.target),
     "targets": values.several(values.target, spaces=False),
-    "fixed_target": values.target,
+    "liger_version": values.exact_version,
+    "fixed_version": values.exact_version,
     "op": values.one_of("op", OPS),
     "dtype": values.dtype,
     "dtypes": values.several(values.dtype),
     "modes": values.several(values.one_of("mode", MODES)),
+    "mode": values.one_of("mode", MODES),
     "memory": values.one_of("memory", MEMORIES),
     "shape": values.shape,
     "widths": values.several(values.whole(1, values.MAX_WIDTH)),
@@ -40,9 +42,9 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     ),
     "liger_versions": values.several(values.liger_version),
     "torch_versions": values.several(values.torch_version, may_be_empty=True),
-    "specimens": values.several(str, may_be_empty=True),
-    "input_file": values.input_file,
-    "layer": values.optional_text,
+    "specimens": values.specimens,
+    "input_file": values.optional(values.input_file),
+    "layer": values.optional(str),
 }
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from layernorm_specimens import SPECIMENS
+
 from .cases import DTYPES
 from .cell_source import target_of
 from .errors import UsageError, unknown
@@ -113,6 +115,12 @@ def version(value: Any) -> str:
     return text
 
 
+def exact_version(value: Any) -> str:
+    if (text := version(value)) == "newest":
+        raise UsageError("give the release's number, such as 0.6.2")
+    return text
+
+
 def torch_version(value: Any) -> str:
     text = version(value)
     if re.fullmatch(r"2\.[1-3]", text):
@@ -133,13 +141,16 @@ def _ambiguous(text: str) -> UsageError:
     )
 
 
-def optional_text(value: Any) -> str | None:
-    return None if _is_empty(value) else str(value).strip()
+def optional(parse: Callable[[Any], T]) -> Callable[[Any], T | None]:
+    return lambda value: None if _is_empty(value) else parse(value)
 
 
-def input_file(value: Any) -> str | None:
-    if _is_empty(value):
-        return None
+def specimens(value: Any) -> tuple[str, ...]:
+    kinds = several(one_of("specimen", ("all", *SPECIMENS)), may_be_empty=True)(value)
+    return tuple(SPECIMENS) if "all" in kinds else kinds
+
+
+def input_file(value: Any) -> str:
     file = GPT2_ACTIVATIONS if str(value).strip().lower() == "gpt2" else Path(str(value)).expanduser()
     if file.suffix not in (".safetensors", ".pt", ".npy"):
         raise unknown("kind of input file", file.name, (".safetensors", ".pt", ".npy"))

@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
+from typing import Any
 
 import torch
 
 from normlab.describe.measurement import (
     ABSOLUTE_OCTAVES,
-    BINS_PER_OCTAVE,
     SPACING_OCTAVES,
     Distribution,
     Figures,
@@ -31,8 +31,8 @@ def spacing(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _histogram(values: torch.Tensor, octaves: tuple[int, int]) -> torch.Tensor:
     """Of the positive values. The end bins take whatever lies beyond them."""
-    count = (octaves[1] - octaves[0]) * BINS_PER_OCTAVE
-    bins = ((values.log2() - octaves[0]) * BINS_PER_OCTAVE).floor().clamp(0, count - 1)
+    count = octaves[1] - octaves[0]
+    bins = (values.log2() - octaves[0]).floor().clamp(0, count - 1)
     return torch.bincount(bins.where(values > 0, count).long().flatten(), minlength=count + 1)[:count]
 
 
@@ -102,7 +102,7 @@ class Tally:
         elements = self.rows * self.width
         if not elements:
             return Figures("ok")
-        total = {name: value.tolist() for name, value in self.sums.items()}
+        total: dict[str, Any] = {name: value.tolist() for name, value in self.sums.items()}
         count, nan, inf, far_off = total["usable"], total["nan"], total["inf"], total["far_off"]
         if not total["judged"]:
             return Figures("skipped", "the true result is undefined or out of range", elements=elements)

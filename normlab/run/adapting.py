@@ -51,7 +51,9 @@ def _from_module_class(cls: type[nn.Module], case: Case, like: torch.Tensor) -> 
     paths = [path for path, parameter in module.named_parameters() if parameter.numel() == case.width]
     by_role = {role: path for path in paths if (role := _role(path.rpartition(".")[2])) in ("weight", "bias")}
     unnamed = (path for path in paths if path not in by_role.values())
-    by_role |= dict(zip([role for role in ("weight", "bias") if role not in by_role], list(unnamed), strict=False))
+    by_role |= dict(
+        zip([role for role in ("weight", "bias") if role not in by_role], list(unnamed), strict=False)
+    )
     shapes = {path: module.get_parameter(path).shape for path in by_role.values()}
 
     def bind(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> Arguments:
@@ -59,12 +61,18 @@ def _from_module_class(cls: type[nn.Module], case: Case, like: torch.Tensor) -> 
             tensor = weight if role == "weight" else bias
             owner, _, name = path.rpartition(".")
             delattr(module.get_submodule(owner), name)  # a parameter's slot takes only parameters
-            setattr(module.get_submodule(owner), name, tensor.view(shapes[path]) if len(shapes[path]) > 1 else tensor)
+            setattr(
+                module.get_submodule(owner),
+                name,
+                tensor.view(shapes[path]) if len(shapes[path]) > 1 else tensor,
+            )
         return [x], {}
 
     binding = tuple(f"norm.{path} = {role}" for role, path in by_role.items())
     roles = frozenset(map(str, by_role))
-    return Subject(module, bind, roles, Spelling(tuple(setup), binding, "x", tuple(sorted(roles, reverse=True))))
+    return Subject(
+        module, bind, roles, Spelling(tuple(setup), binding, "x", tuple(sorted(roles, reverse=True)))
+    )
 
 
 def _argument_roles(parameters: list[inspect.Parameter], op: str) -> list[str | None]:
@@ -85,7 +93,8 @@ def _argument_roles(parameters: list[inspect.Parameter], op: str) -> list[str | 
 def _from_function(target: Any, case: Case) -> Subject:
     described = getattr(target, "_init_fn", target)  # a torch.library custom op
     function = target
-    if inspect.isclass(owner := getattr(target, "__self__", target)) and hasattr(owner, "apply"):
+    owner: Any = getattr(target, "__self__", target)
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
         described = owner.forward
 
         def function(*args: Any) -> Any:

@@ -18,7 +18,13 @@ from .adapting import Subject
 from .internals import launches
 
 _NOT_THE_TARGET = ("/normlab/run/", "/torch/", "/triton/", "/numpy/", "contextlib.py", "<", "torchinductor")
-_FATAL = ("illegal memory access", "misaligned address", "illegal instruction", "device-side assert", "launch failure")
+_FATAL = (
+    "illegal memory access",
+    "misaligned address",
+    "illegal instruction",
+    "device-side assert",
+    "launch failure",
+)
 
 
 @dataclass
@@ -73,7 +79,9 @@ def call_once(
 ) -> Call:
     call, own, device = Call(), copies(inputs, case.input.layout), inputs.x.device.type
     x = own.x.detach().requires_grad_(case.backward)
-    weight, bias = (torch.nn.Parameter(tensor, requires_grad=case.backward) for tensor in (own.weight, own.bias))
+    weight, bias = (
+        torch.nn.Parameter(tensor, requires_grad=case.backward) for tensor in (own.weight, own.bias)
+    )
     args, kwargs = subject.bind(x, weight, bias)
     held = {"dx": True, "dw": "weight" in subject.roles, "db": "bias" in subject.roles}
     leaves = {name: leaf for name, leaf in zip(held, (x, weight, bias), strict=True) if held[name]}
@@ -92,5 +100,7 @@ def call_once(
         call.backward_launches, call.scalar_types = seen.take_names(), seen.scalars
     # A CUDA graph, or a target that keeps its buffers, would write over these in the next call.
     call.outputs |= {name: tensor.clone() for name, tensor in call.outputs.items() if name != "y"}
-    call.overwritten = tuple(name for name, was in vars(inputs).items() if not torch.equal(was, vars(own)[name]))
+    call.overwritten = tuple(
+        name for name, was in vars(inputs).items() if not torch.equal(was, vars(own)[name])
+    )
     return call

@@ -20,7 +20,9 @@ COMPANIONS = ("numpy", "packaging", "setuptools", "safetensors")
 
 
 def _uv(*arguments: str, text: str = "") -> str:
-    done = subprocess.run([sys.executable, "-m", "uv", "--quiet", *arguments], input=text, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "uv", "--quiet", *arguments], input=text, capture_output=True, text=True
+    )
     if done.returncode:
         raise UsageError(f"uv failed: {scrub(' '.join(done.stderr.split()))[:200]}")
     return done.stdout
@@ -35,7 +37,9 @@ def exact_release(version: str) -> str:
 
 
 def _folder(version: str) -> Path:
-    return cache_folder("environments") / f"torch-{version}-py{sys.version_info.major}.{sys.version_info.minor}"
+    return (
+        cache_folder("environments") / f"torch-{version}-py{sys.version_info.major}.{sys.version_info.minor}"
+    )
 
 
 def is_built(version: str) -> bool:
@@ -44,7 +48,9 @@ def is_built(version: str) -> bool:
 
 def _wheel_sizes(version: str) -> dict[str, int]:
     requirements = "\n".join([f"torch=={version}", *COMPANIONS])
-    lock = _uv("pip", "compile", "-", "--format", "pylock.toml", "--python", sys.executable, text=requirements)
+    lock = _uv(
+        "pip", "compile", "-", "--format", "pylock.toml", "--python", sys.executable, text=requirements
+    )
     sizes = {}
     for package in tomllib.loads(lock)["packages"]:
         wheels = package.get("wheels", [])

@@ -98,7 +98,9 @@ class Jobs:
         expected = reference(rows_of(inputs, slice(None), torch.float64), case)
         true = {f"{name}_reference": expected[name].value for name in outputs}
         true = {name: value.view(case.shape) if value.ndim == 2 else value for name, value in true.items()}
-        return {name: tensor.double().cpu().numpy() for name, tensor in (vars(inputs) | outputs | true).items()}
+        return {
+            name: tensor.double().cpu().numpy() for name, tensor in (vars(inputs) | outputs | true).items()
+        }
 
     def differences(self, cases: list[Case]) -> list[dict[str, Any]]:
         """Between the y of each pair."""

@@ -93,7 +93,9 @@ class Lab:
             limits = {name: min(most, limits.get(name, most)) for name, most in INTERPRETED_LIMITS.items()}
         for name, most in limits.items():
             if getattr(case, name) > most:
-                return f"the limit on this {'GPU' if self.has_gpu else 'CPU'} is {most:,} {name} in {case.dtype}"
+                return (
+                    f"the limit on this {'GPU' if self.has_gpu else 'CPU'} is {most:,} {name} in {case.dtype}"
+                )
         return ""
 
     def _seconds_for(self, case: Case) -> float:

@@ -50,7 +50,9 @@ def _over_both_calls(shown: Figures, other: Figures, unwritten: int) -> Figures:
         return shown if shown.verdict == worse.verdict else worse
     # Two calls that are wrong in the same way differ only by rounding.
     lesser = min(shown.excess, other.excess)
-    return replace(worse, unrepeatable=shown.verdict != other.verdict or worse.excess - lesser > 1 + lesser / 1e3)
+    return replace(
+        worse, unrepeatable=shown.verdict != other.verdict or worse.excess - lesser > 1 + lesser / 1e3
+    )
 
 
 def _evidence(call: Call, calls: list[Call], compilation: Compilation, compiled: bool) -> Evidence:
@@ -103,10 +105,14 @@ def measure(target: Any, case: Case, device: str) -> tuple[Measurement, Inputs, 
         if other is shown or sums == {name: figures[name].checksum for name in shown.outputs}:
             continue
         for name, seen in _judged(other, inputs, case).items():
-            figures[name] = _over_both_calls(figures.get(name, seen), seen, _follows_poison(over_nan, shown, name))
+            figures[name] = _over_both_calls(
+                figures.get(name, seen), seen, _follows_poison(over_nan, shown, name)
+            )
     if compiled and not evidence.graphs:
         reason = evidence.graph_breaks[0] if evidence.graph_breaks else "Dynamo captured no graph"
         detail = f"right, but nothing was compiled: {reason}"
-        figures |= {n: replace(f, verdict="skipped", detail=detail) for n, f in figures.items() if f.verdict == "ok"}
+        figures |= {
+            n: replace(f, verdict="skipped", detail=detail) for n, f in figures.items() if f.verdict == "ok"
+        }
     ordered = {name: figures[name] for name in TENSORS if name in figures}
     return Measurement(case, ordered, evidence), inputs, shown.outputs

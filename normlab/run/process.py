@@ -44,7 +44,9 @@ def _environment(folder: Path, inherit_path: bool) -> dict[str, str]:
     for name in OWN_PACKAGES:
         spec = importlib.util.find_spec(name)
         if spec and spec.submodule_search_locations:
-            (folder / "packages" / name).symlink_to(Path(next(iter(spec.submodule_search_locations))).resolve())
+            (folder / "packages" / name).symlink_to(
+                Path(next(iter(spec.submodule_search_locations))).resolve()
+            )
     inherited = [os.environ["PYTHONPATH"]] if inherit_path and os.environ.get("PYTHONPATH") else []
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(folder / "packages"), *inherited]),
@@ -107,7 +109,7 @@ class Worker:
     def _read_output(self, *others: Any, timeout: float) -> None:
         output = self._process.stdout
         assert output is not None
-        if output in wait([output, *others], timeout):
+        if output.fileno() in wait([output.fileno(), *others], timeout):
             self._output = (self._output + os.read(output.fileno(), 2**20))[-KEPT_OUTPUT_BYTES:]
 
     def _cause_of_death(self) -> str:

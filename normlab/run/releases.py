@@ -50,7 +50,9 @@ def _fetch(version: str) -> Path:
         download = Path(staging) / "download"
         options = ["--quiet", "--no-deps", "--only-binary", ":all:", "--target", str(download)]
         if _pip("install", *options, f"{LIGER}=={version}").returncode:
-            raise UsageError(f"Liger {version} cannot be installed; choose from {', '.join(liger_releases())}")
+            raise UsageError(
+                f"Liger {version} cannot be installed; choose from {', '.join(liger_releases())}"
+            )
         if not folder.is_dir():  # another run may have been quicker
             shutil.move(download, folder)
     return folder

@@ -33,7 +33,9 @@ def loss_curve(target: Any, case: Case, device: str, steps: int) -> list[float]:
     losses = []
     with compiling(subject.function, case.mode) as (norm, _), memory.holding(case.memory, device):
         for _step in range(steps):
-            args, kwargs = subject.bind(*(tensor.to(start.x.dtype) for tensor in (features @ into, weight, bias)))
+            args, kwargs = subject.bind(
+                *(tensor.to(start.x.dtype) for tensor in (features @ into, weight, bias))
+            )
             loss = F.mse_loss(norm(*args, **kwargs).float() @ out_of, labels)
             optimiser.zero_grad()
             loss.backward()

@@ -101,11 +101,9 @@ def _scalars_as_constants() -> Iterator[None]:
         scalars = {name: value for name, value in kwargs.items() if isinstance(value, int | float)}
         scalars |= {name: 2 for name, value in kwargs.items() if isinstance(value, symbolic)}  # as torch does
 
-        def old_source(
-            function: Any, signature: dict[str, str], constants: dict[str, Any], attrs: Any
-        ) -> Any:
+        def old_source(function: Any, signature: dict[str, str], constants: dict[str, Any], _: Any) -> Any:
             own = {name: value for name, value in scalars.items() if name in signature}
-            return source(function, signature, own | constants, attrs)
+            return source(function, signature | dict.fromkeys(own, "constexpr"), own | constants, {})
 
         with replaced(triton.compiler.compiler, "ASTSource", old_source):
             generate(kernel, dict(kwargs), *rest)

@@ -1,0 +1,5 @@
+import sys
+
+from normlab.publish.cli import main
+
+sys.exit(main())

@@ -1,0 +1,122 @@
+"""Running and checking cases, as notebooks and commands do it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from .describe.cases import DTYPES, REPORT_SHAPE, Case, Recipe
+from .describe.errors import UsageError
+from .describe.measurement import Measurement
+from .describe.modes import DEFAULT_MODES
+from .describe.parameters import cases, parse
+from .explain.compiling import compiler_findings
+from .explain.investigation import investigate, pairs_of
+from .run.lab import DEFAULT_TIMEOUT, shared_lab
+from .show.progress import progress
+from .show.results import Results
+
+
+def environment() -> dict[str, Any]:
+    """The device and the versions that cases run on."""
+    lab = shared_lab()
+    return lab.environment | ({"liger": lab.liger_versions["liger"]} if "liger" in lab.liger_versions else {})
+
+
+def _measure(chosen: Iterable[Case], timeout: float) -> list[Measurement]:
+    lab, chosen = shared_lab(), list(dict.fromkeys(chosen))
+    lab.set_timeout(parse("timeout", timeout))
+    lab.prepare(chosen)
+    return [lab.measure(case) for case in progress(chosen, "cases", unit="case")]
+
+
+def judge(chosen: Iterable[Case], timeout: float = DEFAULT_TIMEOUT) -> Results:
+    """Judges each case, and reads the compiler's evidence. A case that has run before is not run again."""
+    measurements = _measure(chosen, timeout)
+    pairs = pairs_of(shared_lab(), measurements)
+    targets = dict.fromkeys(seen.case.target for seen in measurements)
+    by_target = ([pair for pair in pairs if pair[0].case.target == target] for target in targets)
+    return Results(
+        measurements, [found for own in by_target for found in compiler_findings(own)], environment()
+    )
+
+
+def captured(chosen: Iterable[Case], input_file: Any, layer: str | None = None) -> list[Case]:
+    """Each case on each layer of a file of activations, with that layer's shape and eps."""
+    file = parse("input_file", input_file)
+    layers = shared_lab().ask("layers", file, layer)
+    return [
+        case.but(
+            input=Recipe(file=file, layer=each["layer"]), shape=each["shape"], eps=each["eps"] or case.eps
+        )
+        for case in chosen
+        for each in layers
+    ]
+
+
+def check(
+    target: Any,
+    op: str = "layer_norm",
+    dtypes: Any = tuple(DTYPES),
+    shape: Any = REPORT_SHAPE,
+    modes: Any = DEFAULT_MODES,
+    *,
+    input_file: Any = None,
+    layer: str | None = None,
+    huge: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    **settings: Any,
+) -> Results:
+    """Judges one target, probes it for every known kind of fault, and names the causes."""
+    chosen = cases([parse("target", target)], modes, dtypes, shape, op=op, **settings)
+    if parse("input_file", input_file):
+        chosen = captured(chosen, input_file, layer)
+    if parse("huge", huge) and not shared_lab().has_gpu:
+        raise UsageError("huge: a case of over 2^31 elements needs a GPU")
+    measurements = _measure(chosen, timeout)
+    with progress(None, "probes", unit=" runs") as bar:
+        found = investigate(shared_lab(), measurements, parse("huge", huge), bar.update)
+    return Results(measurements, found.findings, environment(), found.probes)
+
+
+def tensors(case: Case | Measurement) -> dict[str, Any]:
+    """A case's inputs and outputs as CPU tensors in its dtype, and `y_reference` and so on in float64."""
+    import torch
+
+    case = case.case if isinstance(case, Measurement) else case
+    shared_lab().prepare([case])
+    arrays = shared_lab().arrays(case)
+    dtype = getattr(torch, DTYPES[case.dtype])
+    return {
+        name: torch.from_numpy(array).to(torch.float64 if name.endswith("_reference") else dtype)
+        for name, array in arrays.items()
+    }
+
+
+def differences(named: dict[str, Case]) -> pd.DataFrame:
+    """The largest and the mean difference in y, for each pair of cases on the same input."""
+    names, chosen = list(named), list(named.values())
+    if len({replace(case, target="", mode="", eps=0, memory="") for case in chosen}) > 1:
+        raise UsageError("cases can be compared only if they have the same dtype, shape, input and seed")
+    shared_lab().prepare(chosen)
+    ran = [index for index, case in enumerate(chosen) if shared_lab().measure(case).tensors["y"].elements]
+    rows = shared_lab().ask("differences", [chosen[index] for index in ran])
+    pairs = [f"{names[ran[row.pop('second')]]} vs {names[ran[row.pop('first')]]}" for row in rows]
+    return pd.DataFrame(
+        [{"dtype": chosen[0].dtype, "pair": pair} | row for pair, row in zip(pairs, rows, strict=True)]
+    )
+
+
+def train(chosen: Iterable[Case], steps: int = 40) -> pd.DataFrame:
+    """The loss at each step of a small model built around each case's target."""
+    lab, chosen = shared_lab(), list(chosen)
+    lab.prepare(chosen)
+    rows = [
+        {"target": case.name, "mode": case.mode, "step": step, "loss": loss}
+        for case in progress(chosen, "training", unit="model")
+        for step, loss in enumerate(lab.remembered("loss_curve", case, parse("steps", steps)))
+    ]
+    losses = pd.DataFrame(rows)
+    losses.attrs["environment"] = environment()
+    return losses

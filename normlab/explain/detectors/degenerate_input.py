@@ -1,0 +1,41 @@
+"""Takes away the one unusual thing about an input at an edge."""
+
+from typing import Any
+
+from normlab.describe.cases import Case
+from normlab.describe.measurement import Measurement
+
+from ..bench import Bench
+from ..finding import Kind
+
+KIND = Kind(
+    "degenerate-input",
+    cause="An edge case takes a path that the general formula does not cover.",
+    remedy="Never divide by a weight or by a bare variance, and return zeros for dw and db when there are "
+    "no rows.",
+)
+
+
+def probes(bench: Bench) -> list[Case]:
+    base = bench.base
+    constant_rows = [base.but(constant_row=True, mean=mean) for mean in (0.0, 3.0)]
+    return [
+        base.but(zero_weight=True),
+        *constant_rows,
+        base.but(shape=(base.rows, 1)),
+        base.but(shape=(0, base.width)),
+    ]
+
+
+def explain(failure: Measurement, bench: Bench) -> str | None:
+    case, base = failure.case, bench.base
+    edges: list[tuple[bool, str, dict[str, Any]]] = [
+        (case.input.zero_weight, "a weight of exactly 0", {"zero_weight": False}),
+        (case.input.constant_row, "a constant row", {"constant_row": False}),
+        (case.width == 1, "width 1", {"shape": (case.rows, base.width)}),
+        (case.rows == 0, "no rows", {"shape": (base.rows, case.width)}),
+    ]
+    for present, edge, without in edges:
+        if present and failure.faulty and bench.cures(failure, **without):
+            return f"It happens only with {edge}."
+    return None

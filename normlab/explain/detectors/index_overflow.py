@@ -1,0 +1,40 @@
+"""Changes only the number of rows, to find the boundary up to which the target is right."""
+
+from normlab.describe.cases import Case
+from normlab.describe.measurement import Measurement
+
+from ..bench import Bench
+from ..finding import Kind
+
+KIND = Kind(
+    "index-overflow",
+    cause="An offset is too narrow for the tensor, or the grid is larger than the GPU allows.",
+    remedy="Cast the row index to tl.int64 before multiplying, and put the rows on the grid's first axis.",
+)
+STEP = 4096  # row counts stay multiples of this, so that a lost tail is not taken for a boundary
+GRID_LIMIT, OFFSET_LIMIT = 2**16, 2**31
+HUGE_WIDTH = 4096
+
+
+def probes(bench: Bench) -> list[Case]:
+    if not bench.lab.has_gpu:
+        return []
+    many_rows = bench.base.but(shape=(GRID_LIMIT + STEP, bench.base.width))
+    huge = bench.base.but(dtype=bench.dtypes[0], shape=(OFFSET_LIMIT // HUGE_WIDTH + STEP, HUGE_WIDTH))
+    return [many_rows, huge] if bench.huge else [many_rows]
+
+
+def explain(failure: Measurement, bench: Bench) -> str | None:
+    case = failure.case
+    spoiled = [name for name in failure.faulty + failure.having("raised") if name in ("y", "dx")]
+    if not spoiled or failure.tensors[spoiled[0]].detail.startswith(("ValueError", "AssertionError")):
+        return None  # a limit that the target states itself is a refusal
+    boundaries = {
+        f"{OFFSET_LIMIT:,} elements": OFFSET_LIMIT // case.width,
+        f"{GRID_LIMIT - 1:,} rows": GRID_LIMIT,
+    }
+    for boundary, rows in (*boundaries.items(), (f"{GRID_LIMIT // 2 - 1:,} rows", GRID_LIMIT // 2)):
+        below = (rows - 1) // STEP * STEP
+        if case.rows >= rows and below and bench.passes(case.but(shape=(below, case.width)), tuple(spoiled)):
+            return f"It is right at {below:,} rows, just short of {boundary}."
+    return None

@@ -1,0 +1,36 @@
+"""Changes nothing: calls again, or calls a freshly imported target."""
+
+from normlab.describe.cases import Case
+from normlab.describe.measurement import Measurement
+
+from ..bench import Bench
+from ..finding import Kind
+
+KIND = Kind(
+    "unrepeatable",
+    cause="A race, residue from autotuning, or a cache that outlives its input.",
+    remedy="Zero accumulators before every launch (reset_to_zero under autotune), give each output one "
+    "writer, and cache nothing that depends on a tensor's values.",
+)
+
+
+def probes(bench: Bench) -> list[Case]:
+    return [bench.base.but(seed=bench.base.seed + step, repeat=True) for step in (1, 2)]
+
+
+def explain(failure: Measurement, bench: Bench) -> str | None:
+    if not failure.having("wrong") or failure.having("unwritten") or failure.case.input.layout:
+        return None  # a stray read of memory that the target does not own would vary too
+    if any(figures.unrepeatable for figures in failure.tensors.values()):
+        return "The same call, made again, differs by more than rounding."
+    # Importing anew is slow, and state would spoil plain input as well as any other.
+    plain = next((seen for case in probes(bench) if (seen := bench.run(case)).having("wrong")), None)
+    if plain is None:
+        return None
+    if any(figures.unrepeatable for figures in plain.tensors.values()):
+        return "A plain call, made again, differs by more than rounding."
+    if bench.cures(plain, fresh=True):
+        return (
+            "A freshly imported target gets plain input right, and one that has been called before does not."
+        )
+    return None

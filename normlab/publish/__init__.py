@@ -1,0 +1,1 @@
+"""Notebooks to a results folder, and the command line."""

@@ -1,0 +1,132 @@
+"""What changed between two sets of results."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from normlab.describe.errors import UsageError
+from normlab.describe.measurement import FAULTY
+from normlab.describe.targets import is_liger
+from normlab.show.display import cell_text
+from normlab.show.records import CASE_KEYS
+
+from . import data
+
+ERROR_NOISE = 2.0  # the order of a sum alone moves an fp32 error ratio this far
+SPEED_NOISE = {"speed": 1.05, "calls": 1.5}  # the host's times vary far more than the GPU's
+_BADNESS = {"ok": 0, "skipped": 1, "raised": 2} | dict.fromkeys(FAULTY, 3)
+_BADNESS |= {
+    "correct": 0,
+    "correct, not compiled": 0,
+    "could not run": 2,
+    "analysis failed": 2,
+    "kernel dropped": 3,
+}
+_KEYS = {
+    "measurements": (*CASE_KEYS, "tensor"),
+    "findings": ("target", "kind"),
+    "releases": ("torch", "mode", "liger"),
+    "speed": ("implementation", "dtype", "rows", "width", "pass"),
+    "calls": ("implementation", "dtype", "rows", "width", "pass"),
+}
+Rows = dict[tuple[str, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Change:
+    topic: str
+    text: str
+    is_regression: bool = False
+
+
+def _keyed(content: dict[str, Any], part: str, any_liger: bool) -> Rows:
+    def key(row: dict[str, Any]) -> tuple[str, ...]:
+        values = [str(row.get(name)) for name in _KEYS[part]]
+        return tuple("liger" if any_liger and is_liger(value) else value for value in values)
+
+    return {key(row): row for row in content.get(part, [])}
+
+
+def _named(row: dict[str, Any], part: str) -> str:
+    hidden = ("op", "eps", "seed", "backward", "memory")
+    return ", ".join(cell_text(row.get(name)) for name in _KEYS[part] if name not in hidden)
+
+
+def _changed_row(part: str, was: dict[str, Any], now: dict[str, Any]) -> Iterator[Change]:
+    name = _named(now, part)
+    for field, topic in (("verdict", "Verdicts"), ("outcome", "Releases")):
+        if was.get(field) != now.get(field):
+            is_worse = _BADNESS.get(now.get(field, ""), 3) > _BADNESS.get(was.get(field, ""), 3)
+            yield Change(topic, f"{name}: {was.get(field)} -> {now.get(field)}", is_worse)
+            return
+    before, after = was.get("error_ratio"), now.get("error_ratio")
+    if (
+        before
+        and after
+        and now["verdict"] != "unwritten"
+        and max(after / before, before / after) > ERROR_NOISE
+    ):
+        yield Change("Error", f"{name}: error ratio {before:.3g} -> {after:.3g}", after > before)
+    before, after = was.get("microseconds"), now.get("microseconds")
+    if before and not after:
+        yield Change("Speed", f"{name}: no longer timed, {now.get('not timed')}", True)
+    if before and after and max(after / before, before / after) > SPEED_NOISE[part]:
+        yield Change("Speed", f"{name}: {before:.4g} -> {after:.4g} microseconds", after > before)
+
+
+def _changed_run(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
+    # With one Liger on each side, the upgrade is of Liger itself, so its rows are compared.
+    ligers = [
+        {row.get("target") for row in side["measurements"] if is_liger(str(row.get("target")))}
+        for side in (old, new)
+    ]
+    any_liger = all(len(side) == 1 for side in ligers)
+    if any_liger and ligers[0] != ligers[1]:
+        yield Change("Environment", f"target: {ligers[0].pop()} -> {ligers[1].pop()}")
+    stacks = old.get("environment", {}), new.get("environment", {})
+    for key in dict.fromkeys([*stacks[0], *stacks[1]]):
+        if key != "memory_bytes" and stacks[0].get(key) != stacks[1].get(key):
+            yield Change("Environment", f"{key}: {stacks[0].get(key)} -> {stacks[1].get(key)}")
+    for part in _KEYS:
+        was, now = _keyed(old, part, any_liger), _keyed(new, part, any_liger)
+        if part == "findings":
+            for key in (key for key in was | now if key not in was or key not in now):
+                row = (was | now)[key]
+                text = (
+                    f"{'new' if key in now else 'gone'}: {row.get('kind')} in {row.get('target')} "
+                    f"({row.get('severity')})"
+                )
+                yield Change("Findings", text, key in now and row.get("severity") == "fault")
+            continue
+        if part in SPEED_NOISE and stacks[0].get("device") != stacks[1].get("device"):
+            continue  # another device's times say nothing about an upgrade
+        for key in (key for key in now if key in was):
+            yield from _changed_row(part, was[key], now[key])
+        for side, count in (("old", len(was.keys() - now.keys())), ("new", len(now.keys() - was.keys()))):
+            if count:
+                yield Change("Not compared", f"{count} rows of {part} are only in the {side} results")
+
+
+def changes(old: Path, new: Path) -> list[Change]:
+    before, after = data.documents(old), data.documents(new)
+    if old.is_dir() != new.is_dir():
+        raise UsageError("compare two results folders or two data files, not one of each")
+    found = []
+    listed = data.read(new / data.MANIFEST)["runs"] if new.is_dir() else []
+    for run in listed:
+        if run["status"] != "ok" or run.get("overdue"):
+            state = run.get("error") or "the last render stopped before it"
+            found.append(Change("Runs", f"{run['name']} has no new result: {state}", run["name"] in before))
+    for name in dict.fromkeys([*before, *after]):
+        if not before.get(name) or not after.get(name):
+            found.append(
+                Change(
+                    "Not compared", f"{name} is only in the {'old' if before.get(name) else 'new'} results"
+                )
+            )
+            continue
+        for change in _changed_run(before[name], after[name]):
+            text = f"{name}: {change.text}" if name and change.topic != "Environment" else change.text
+            found.append(Change(change.topic, text, change.is_regression))
+    return list(dict.fromkeys(found))

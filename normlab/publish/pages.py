@@ -1,0 +1,149 @@
+"""Writes the pages: one for each notebook, a folder's index and README, and the list of folders."""
+
+import base64
+import re
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import nbformat
+import pandas as pd
+from jinja2 import Environment, FileSystemLoader, select_autoescape
+from markupsafe import Markup
+from nbconvert.filters import markdown2html_mistune
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import PythonLexer
+
+from normlab.describe.errors import UsageError
+from normlab.describe.measurement import VERDICTS
+from normlab.show.records import hardware
+
+from . import data
+from .folder import PREVIOUS, Folder
+
+LIST_MARK = "<!-- Written by normlab render. -->"
+
+
+def markdown_text(value: Any) -> str:
+    """As text on one line, whatever it holds."""
+    text = " ".join(str(value).split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"[\\`*\[\]|$~#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", text)
+
+
+_JINJA = Environment(
+    loader=FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=select_autoescape(["html.j2"]),
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_JINJA.filters |= {
+    "text": markdown_text,
+    "link": quote,
+    "hardware": hardware,
+    "markdown": lambda source: Markup(markdown2html_mistune(source)),
+    "python": lambda source: Markup(highlight(source, PythonLexer(), HtmlFormatter())),
+}
+_JINJA.globals["code_style"] = Markup(HtmlFormatter().get_style_defs(".highlight"))
+
+
+def title_of(notebook: Any) -> str | None:
+    headings = (re.match(r"# (.+)", cell.source) for cell in notebook.cells if cell.cell_type == "markdown")
+    return next((heading[1] for heading in headings if heading), None)
+
+
+def key_figure(notebook: Any) -> dict[str, str] | None:
+    """The first figure of the cell tagged key-figure, or else the first of all."""
+    for cell in sorted(notebook.cells, key=lambda cell: "key-figure" not in cell.metadata.get("tags", [])):
+        for output in cell.get("outputs", []):
+            if png := output.get("data", {}).get("image/png"):
+                return {"png": png, "alt": output.metadata.get("image/png", {}).get("alt", "A figure")}
+    return None
+
+
+def notebook_page(notebook: Any, run: dict[str, Any], content: dict[str, Any]) -> str:
+    template = _JINJA.get_template("notebook.html.j2")
+    return template.render(cells=notebook.cells, run=run, content=content, title=run["title"])
+
+
+def put_findings_first(notebook: Any, run: dict[str, Any], content: dict[str, Any]) -> None:
+    """For those who read the notebook itself, as on GitHub."""
+    summary = _JINJA.get_template("summary.md.j2").render(run=run, content=content)
+    notebook.cells.insert(min(1, len(notebook.cells)), nbformat.v4.new_markdown_cell(summary, id="findings"))
+
+
+def _verdict_table(measurements: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """Each target and mode, by dtype: ok, or else which tensors had which verdict."""
+    if not measurements:
+        return [], []
+    frame = pd.DataFrame(measurements)
+
+    def worst(group: pd.DataFrame) -> str:
+        verdicts = [verdict for verdict in reversed(VERDICTS[1:]) if verdict in set(group["verdict"])]
+        parts = [
+            f"{', '.join(group.loc[group['verdict'] == each, 'tensor'].unique())} {each}" for each in verdicts
+        ]
+        return "; ".join(parts) or "ok"
+
+    dtypes = list(frame["dtype"].unique())
+    rows = [
+        [
+            str(target),
+            str(mode),
+            *(worst(part) if len(part := group[group["dtype"] == each]) else "" for each in dtypes),
+        ]
+        for (target, mode), group in frame.groupby(["target", "mode"], sort=False)
+    ]
+    return ["target", "mode", *dtypes], sorted(
+        rows, key=lambda row: list(frame["target"].unique()).index(row[0])
+    )
+
+
+def _described(folder: Folder, run: dict[str, Any]) -> dict[str, Any]:
+    content, figure = {}, folder.path / f"{run['name']}.png"
+    if run["status"] == "ok":
+        try:
+            content = data.read(folder.path / f"{run['name']}.json")
+        except UsageError as error:
+            run = run | {"status": "failed", "error": str(error)}
+    png = base64.b64encode(figure.read_bytes()).decode() if figure.exists() else None
+    has_previous = (folder.path / PREVIOUS / f"{run['name']}.html").exists()
+    return run | {"content": content, "png": png, "has_previous": has_previous}
+
+
+def write_index(folder: Folder) -> None:
+    runs = [_described(folder, run) for _, run in sorted(folder.runs.items())]
+    # Specimens are faulty on purpose, and their own pages show them.
+    real = [
+        row
+        for run in runs
+        for row in run["content"].get("measurements", [])
+        if not row["target"].startswith("layernorm_specimens.")
+    ]
+    context = {
+        "title": f"Results: {folder.path.resolve().name}",
+        "runs": runs,
+        "verdicts": _verdict_table(real),
+        "environments": list({hardware(run["environment"]): run["environment"] for run in runs}.values()),
+        "commands": list(dict.fromkeys(run["command"] for run in runs)),
+    }
+    data.write_text(folder.path / "index.html", _JINJA.get_template("index.html.j2").render(context))
+    data.write_text(folder.path / "README.md", _JINJA.get_template("readme.md.j2").render(context))
+    _write_folder_list(folder.path.resolve().parent)
+
+
+def _write_folder_list(parent: Path) -> None:
+    """Only in a folder called results, and never over a README that someone wrote."""
+    readme = parent / "README.md"
+    if parent.name != "results" or (readme.exists() and LIST_MARK not in readme.read_text()):
+        return
+    folders = []
+    for manifest in sorted(parent.glob(f"*/{data.MANIFEST}")):
+        with suppress(UsageError):
+            if runs := data.read(manifest)["runs"]:
+                statuses = Counter(run["status"] for run in runs)
+                folders.append({"name": manifest.parent.name, "runs": runs, "statuses": statuses})
+    data.write_text(readme, _JINJA.get_template("folders.md.j2").render(folders=folders, mark=LIST_MARK))

@@ -1,0 +1,102 @@
+"""Renders a batch into a results folder."""
+
+import base64
+import hashlib
+import os
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from tqdm import tqdm
+
+from normlab.describe.parameters import parse
+from normlab.describe.privacy import scrub
+from normlab.describe.targets import fingerprint, is_liger, own_fingerprint
+from normlab.run.lab import Lab
+from normlab.run.releases import provide_liger
+from normlab.show.records import strict
+
+from . import data, pages
+from .batch import Run, declared_parameters
+from .execution import execute
+from .folder import Folder, default_name, refuse_foreign
+
+
+def _targets(parameters: dict[str, Any]) -> list[str]:
+    names = ("target", "targets")
+    return [target for name in names if parameters.get(name) for target in parse("targets", parameters[name])]
+
+
+def _fingerprint(run: Run, environment: dict[str, Any]) -> str:
+    """Covers all that could change the run's results."""
+    effective = declared_parameters(run.notebook) | run.parameters
+    targets = [*_targets(effective), "triton", "layernorm_specimens:all"]
+    sources = [
+        provide_liger(each, use_installed=True)[0] if is_liger(each) else fingerprint(each)
+        for each in targets
+    ]
+    if file := parse("input_file", effective.get("input_file")):
+        sources.append(f"{os.stat(file).st_size} {os.stat(file).st_mtime_ns}")
+    stack = [environment[key] for key in ("device", "torch", "triton", "python")]
+    content = run.notebook.read_bytes(), sorted(effective.items()), sources, stack, own_fingerprint()
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:24]
+
+
+def _render_one(run: Run, record: dict[str, Any], staging: Path) -> dict[str, Any]:
+    started = time.monotonic()
+    notebook, error = execute(run, staging)
+    record = record | {
+        "title": pages.title_of(notebook) or run.name,
+        "status": "failed" if error else "ok",
+        "error": error,
+        "seconds": round(time.monotonic() - started, 1),
+        "finished": datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+    }
+    content: dict[str, Any] = {}
+    if error:
+        (staging / f"{run.name}.json").unlink(missing_ok=True)
+    else:
+        content = data.read(staging / f"{run.name}.json")
+        if content["measurements"]:
+            data.write_text(staging / f"{run.name}.csv", data.as_csv(content["measurements"]))
+        if figure := pages.key_figure(notebook):
+            (staging / f"{run.name}.png").write_bytes(base64.b64decode(figure["png"]))
+            record["figure"] = figure["alt"]
+    data.write_text(staging / f"{run.name}.html", pages.notebook_page(notebook, record, content))
+    pages.put_findings_first(notebook, record, content)
+    nbformat.write(notebook, staging / f"{run.name}.ipynb")
+    return record
+
+
+def render(
+    runs: list[Run], out: Path | None, resume: bool, command: str
+) -> tuple[Path, list[dict[str, Any]]]:
+    """The folder, and the record of each run."""
+    if out:
+        refuse_foreign(out)
+    lab = Lab()
+    environment = lab.environment
+    lab.close()
+    folder = Folder(out or Path("results") / default_name(environment))
+    records: dict[str, dict[str, Any]] = {
+        run.name: {"name": run.name, "title": run.name, "status": "not run", "command": scrub(command)}
+        | {"parameters": strict(run.parameters), "environment": environment}
+        | {"fingerprint": _fingerprint(run, environment)}
+        for run in runs
+    }
+    due = [
+        run for run in runs if not (resume and folder.is_current(run.name, records[run.name]["fingerprint"]))
+    ]
+    with folder.staging() as staging:
+        # Marked first, so that the index stays true wherever the render is stopped.
+        for run in runs:
+            folder.runs[run.name] = folder.runs.get(run.name, records[run.name]) | {"overdue": run in due}
+        folder.save()
+        pages.write_index(folder)
+        for run in (bar := tqdm(due, desc="notebooks", unit="notebook", disable=not due)):
+            bar.set_postfix_str(run.name)
+            folder.accept(_render_one(run, records[run.name], staging), staging)
+            pages.write_index(folder)
+    return folder.path, [folder.runs[run.name] | {"reused": run not in due} for run in runs]

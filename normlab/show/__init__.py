@@ -1,0 +1,1 @@
+"""Measurements and findings to figures and tables."""

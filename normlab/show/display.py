@@ -1,0 +1,110 @@
+"""Text, tables and findings that display well in a notebook and in a terminal. Text stays text."""
+
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import pandas as pd
+
+from normlab.describe.cases import shape_text
+from normlab.describe.privacy import scrub
+
+MAX_ROWS = 200
+
+
+def _html(text: str) -> str:
+    # JupyterLab would typeset what lies between two dollar signs, unless they are in separate elements.
+    return escape(scrub(text)).replace("$", "<span>$</span>")
+
+
+def printable(text: str) -> str:
+    """Without control characters, which a terminal would obey."""
+    return "".join(character if character.isprintable() or character == "\n" else " " for character in text)
+
+
+@dataclass(frozen=True)
+class Shown:
+    plain: str
+    html: str
+
+    def __repr__(self) -> str:
+        return printable(scrub(self.plain))
+
+    def _repr_html_(self) -> str:
+        return self.html
+
+
+def joined(parts: Iterable[Shown]) -> Shown:
+    parts = list(parts)
+    return Shown("\n\n".join(part.plain for part in parts), "".join(part.html for part in parts))
+
+
+def paragraph(text: str, strong: bool = False) -> Shown:
+    return Shown(
+        textwrap.fill(text, 110),
+        f"<p><strong>{_html(text)}</strong></p>" if strong else f"<p>{_html(text)}</p>",
+    )
+
+
+def code(text: str, title: str = "") -> Shown:
+    """Shown in a fixed font. With a title, it is folded away under that."""
+    block = f"<pre>{escape(scrub(text))}</pre>"
+    return Shown(text, f"<details><summary>{_html(title)}</summary>{block}</details>" if title else block)
+
+
+def cell_text(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        is_shape = value and all(isinstance(size, int) for size in value)
+        return shape_text(tuple(value)) if is_shape else ", ".join(map(str, value)) or "none"
+    if value is None or value != value:
+        return ""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e7 else f"{value:.3g}"
+    return str(value)
+
+
+def table(frame: pd.DataFrame) -> Shown:
+    """Every cell in full, with numbers to three digits."""
+    if frame.empty:
+        return paragraph("Nothing to list.")
+    if any(frame.index.names):
+        frame = frame.reset_index()
+    cells = frame.head(MAX_ROWS).astype(object).map(cell_text)
+    cells.columns = [
+        " ".join(map(str, name)).strip() if isinstance(name, tuple) else str(name) for name in cells.columns
+    ]
+    head = "".join(f'<th style="text-align:left">{_html(name)}</th>' for name in cells.columns)
+    rows = [
+        "".join(f'<td style="text-align:left">{_html(cell)}</td>' for cell in row)
+        for row in cells.itertuples(index=False)
+    ]
+    body = "".join(f"<tr>{row}</tr>" for row in rows)
+    widths = [max(len(name), cells.iloc[:, i].str.len().max()) for i, name in enumerate(cells.columns)]
+    lines = [cells.columns, *cells.itertuples(index=False)]
+    plain = "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    shown = Shown(plain, f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>")
+    return (
+        shown if len(frame) <= MAX_ROWS else joined([shown, paragraph(f"{len(frame) - MAX_ROWS} more rows.")])
+    )
+
+
+def finding(record: dict[str, Any]) -> Shown:
+    title = f"{record['severity'].capitalize()}: {record['kind']} in {record['target']}"
+    title += f", at {record['location']}" if record["location"] else ""
+    parts = {"Seen": record["summary"], "Cause": record["cause"], "Remedy": record["remedy"]}
+    indented = (
+        textwrap.fill(
+            f"{name}: {text}", 110, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
+        )
+        for name, text in parts.items()
+    )
+    body = "".join(f"<br><em>{name}:</em> {_html(text)}" for name, text in parts.items())
+    script = code(record["script"], "A script that reproduces it").html if record.get("script") else ""
+    colour = "#d55e00" if record["severity"] == "fault" else "#0072b2"
+    return Shown(
+        "\n".join([title, *indented]),
+        f'<div style="border-left:4px solid {colour};padding:.1em .8em;margin:.6em 0">'
+        f"<p><strong>{_html(title)}</strong>{body}</p>{script}</div>",
+    )

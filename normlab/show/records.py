@@ -1,0 +1,57 @@
+"""Measurements and findings as the flat records that tables, plots and files are made from."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from normlab.describe.cases import Case
+from normlab.describe.measurement import Measurement
+from normlab.describe.privacy import scrub
+from normlab.explain.finding import Finding
+
+CASE_KEYS = ("target", "op", "mode", "dtype", "shape", "input", "eps", "seed", "backward", "memory")
+_INTERNAL = ("distribution", "checksum", "limit_rms")
+
+
+def case_record(case: Case) -> dict[str, Any]:
+    record = {key: getattr(case, key) for key in CASE_KEYS}
+    return record | {"target": case.name, "input": str(case.input)}
+
+
+def measurement_records(measurements: Iterable[Measurement]) -> list[dict[str, Any]]:
+    """One for each tensor of each case."""
+    return [
+        case_record(seen.case)
+        | {"tensor": name}
+        | {key: value for key, value in vars(figures).items() if key not in _INTERNAL}
+        | {
+            "launches": seen.evidence.forward_launches if name == "y" else seen.evidence.backward_launches,
+            "graphs": seen.evidence.graphs,
+            "graph_breaks": seen.evidence.graph_breaks,
+        }
+        for seen in measurements
+        for name, figures in seen.tensors.items()
+    ]
+
+
+def finding_record(finding: Finding) -> dict[str, Any]:
+    return vars(finding) | {"target": finding.case.name, "case": case_record(finding.case)}
+
+
+def strict(value: Any) -> Any:
+    """Fit for strict JSON and for sharing: NaN and infinity become null, and paths are cut."""
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    if isinstance(value, str):
+        return scrub(value) if len(value) > 3 else value
+    value = value.item() if hasattr(value, "item") else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def hardware(environment: dict[str, Any]) -> str:
+    """One line that names where figures come from."""
+    device = environment["device"]
+    where = f"CPU run ({environment['processor']}; Triton kernels interpreted)" if device == "cpu" else device
+    return f"{where}, torch {environment['torch']}, Triton {environment['triton']}"

@@ -1,0 +1,119 @@
+"""Figures for the studies that are not about single errors: training, releases and speed."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.colors import ListedColormap
+from matplotlib.patches import Patch
+
+from .canvas import REPLAY_NOTE, Picture, canvas, legend, line_style, literal
+
+# The word in each cell says it too, so colour is never the only sign.
+_OUTCOME_STYLE = {
+    "correct": ("#56b4e9", "ok"),
+    "correct, not compiled": ("#cfe8f7", "ok*"),
+    "analysis failed": ("#f0e442", "analysis\nfailed"),
+    "kernel dropped": ("#d55e00", "kernel\ndropped"),
+    "wrong": ("#cc79a7", "wrong"),
+    "could not run": ("#bbbbbb", "could\nnot run"),
+}
+
+
+def loss_curves(losses: pd.DataFrame) -> Picture:
+    note = (
+        f"Linear, LayerNorm, linear, trained with Adam on one batch. Fresh memory held zeros. {REPLAY_NOTE}"
+    )
+    with canvas("Training loss of a small model", losses.attrs["environment"], note=note) as picture:
+        axis = picture.axes[0, 0]
+        for index, ((target, mode), curve) in enumerate(losses.groupby(["target", "mode"], sort=False)):
+            style = line_style(index, marker=False) | {"linewidth": max(1.5, 3.5 - 0.7 * index)}
+            axis.plot(curve["step"], curve["loss"], label=literal(f"{target}, {mode}"), **style)
+        axis.set(xlabel="step", ylabel="mean squared error", yscale="log")
+        legend(picture)
+    return picture
+
+
+def version_map(cells: pd.DataFrame) -> Picture:
+    rows = "torch " + cells["torch"] + cells["mode"].map({"compiled": "", "replay": ", replay"})
+    grid = cells.assign(row=rows).pivot(index="row", columns="liger", values="outcome")
+    grid = grid.loc[rows.unique(), cells["liger"].unique()]
+    outcomes = list(_OUTCOME_STYLE)
+    devices = " and ".join(cells["device"].dropna().unique()) if "device" in cells else "no device"
+    note = "Each cell is one forward and backward under torch.compile. "
+    note += "* Right, but the release keeps its kernels out of the compiler. " * bool(
+        (grid == outcomes[1]).any(axis=None)
+    )
+    note += f"{REPLAY_NOTE} " * bool((cells["mode"] == "replay").any())
+    note += (
+        "CPU run: the real compiler, with Triton kernels interpreted."
+        if devices == "cpu"
+        else f"On {devices}."
+    )
+    size = (max(11, 4 + 0.66 * grid.shape[1]), 2.2 + 0.5 * len(grid))
+    with canvas("LigerLayerNorm under torch.compile, by release", None, size=size, note=note) as picture:
+        axis = picture.axes[0, 0]
+        sns.heatmap(
+            grid.map(outcomes.index).astype(int),
+            annot=grid.map(lambda outcome: _OUTCOME_STYLE[outcome][1]),
+            annot_kws={"color": "black", "fontsize": 9},
+            fmt="",
+            cmap=ListedColormap([colour for colour, _ in _OUTCOME_STYLE.values()]),
+            vmin=-0.5,
+            vmax=len(outcomes) - 0.5,
+            cbar=False,
+            linewidths=1.5,
+            ax=axis,
+        )
+        axis.set(xlabel="Liger release", ylabel="")
+        axis.tick_params(rotation=0)
+        present = [name for name in outcomes if name in set(cells["outcome"])]
+        patches = [Patch(color=_OUTCOME_STYLE[name][0], label=name) for name in present]
+        picture.figure.legend(handles=patches, loc="outside right center", frameon=False)
+    return picture
+
+
+def _style_of(times: pd.DataFrame, implementation: Any) -> dict[str, Any]:
+    return line_style(list(times["implementation"].unique()).index(implementation))
+
+
+def share_of_ceiling(times: pd.DataFrame) -> Picture:
+    widths, dtypes = sorted(times["width"].unique()), list(times["dtype"].unique())
+    note = (
+        "1.0 is the speed of an elementwise op that moves the same bytes. Medians of CUDA-graph replays over "
+        f"about {times['elements'].max():,} elements. A gap is a result that was wrong or could not run."
+    )
+    title, size = "Speed as a share of the memory ceiling", (12, 1.3 + 3.2 * len(dtypes))
+    with canvas(title, times.attrs["environment"], (len(dtypes), 2), size, note, sharey=True) as picture:
+        for (dtype, direction, implementation), series in times.groupby(
+            ["dtype", "pass", "implementation"], sort=False
+        ):
+            axis = picture.axes[dtypes.index(dtype), ("forward", "backward").index(direction)]
+            series = series.sort_values("width")
+            places = series["width"].map(widths.index)
+            axis.plot(
+                places, series["share"], label=literal(implementation), **_style_of(times, implementation)
+            )
+            axis.set(title=f"{direction}, {dtype}", xlabel="width", ylabel="share of ceiling")
+            axis.set_xticks(range(len(widths)), widths, rotation=45 * (len(widths) > 6))
+            axis.set_ylim(0, np.nanmax([1.0, *times["share"]]) + 0.05)
+        legend(picture)
+    return picture
+
+
+def call_cost(times: pd.DataFrame) -> Picture:
+    note = (
+        f"Wall time per call at {times['rows'].iloc[0]}x{times['width'].iloc[0]}, where the host is the "
+        "limit."
+    )
+    with canvas(
+        "The cost of one call", times.attrs["environment"], (1, 2), (11, 3.4), note, sharey=True
+    ) as picture:
+        for axis, (use, series) in zip(picture.axes[0], times.groupby("pass", sort=False), strict=False):
+            colours = [_style_of(times, name)["color"] for name in series["implementation"]]
+            bars = axis.barh(series["implementation"].map(literal), series["microseconds"], color=colours)
+            axis.bar_label(bars, fmt="%.1f", padding=3)
+            axis.set(title=use, xlabel="microseconds", ylim=(len(series) - 0.5, -0.5))
+            axis.margins(x=0.15)
+    return picture

@@ -1,0 +1,81 @@
+"""Times targets beside their peers. A result is judged before it is timed."""
+
+import importlib.util
+from typing import Any
+
+import pandas as pd
+
+from .describe.cases import Case
+from .describe.errors import UsageError
+from .describe.measurement import Measurement
+from .describe.parameters import parse
+from .describe.targets import public_name
+from .experiments import environment
+from .run.lab import shared_lab
+from .run.process import JobFailed
+from .show.progress import progress
+
+Implementations = dict[str, tuple[str, str]]  # a name, to a target and a mode
+CALL_SHAPE = (512, 768)
+
+
+def implementations(
+    targets: Any, modes: Any = "eager", peers: Any = (), tuned: bool = False
+) -> Implementations:
+    """What to time. cuDNN is left out where it is not installed."""
+    chosen = {
+        public_name(target) + (f", {mode}" if mode != "eager" else ""): (target, mode)
+        for target in parse("targets", targets)
+        for mode in parse("modes", modes)
+    }
+    known = {"torch": ("torch", "eager"), "inductor": ("torch", "compiled"), "liger": ("liger", "eager")}
+    if importlib.util.find_spec("cudnn"):
+        known["cudnn"] = ("cudnn", "eager")
+    chosen |= {peer: known[peer] for peer in parse("peers", peers) if peer in known}
+    return chosen | ({"inductor, tuned": ("torch", "tuned")} if parse("tuned", tuned) else {})
+
+
+def _timed(named: list[tuple[str, Case]], host: bool) -> pd.DataFrame:
+    lab = shared_lab()
+    if not lab.has_gpu:
+        raise UsageError("there is nothing to time without a GPU")
+    lab.prepare(case for _, case in named)
+    rows = []
+    for name, case in progress(named, "timing", unit="case"):
+        try:
+            measurement, seconds = lab.remembered("times", case, host)
+        except JobFailed as error:
+            measurement, seconds = Measurement.without_result(case, "crashed", str(error)), {}
+        problem = next(
+            (f"{n} {f.verdict}: {f.detail}" for n, f in measurement.tensors.items() if f.verdict != "ok"), ""
+        )
+        for use in ("inference", "training") if host else ("forward", "backward"):
+            time = seconds.get(use, float("nan"))
+            row = {"implementation": name, "dtype": case.dtype, "rows": case.rows, "width": case.width}
+            row |= {"elements": case.elements, "pass": use, "microseconds": time * 1e6}
+            row |= {} if host else {"share": seconds.get(f"{use}_ceiling", time) / time}
+            rows.append(
+                row | {"not timed": "" if use in seconds else problem or "it has no weight or no bias"}
+            )
+    times = pd.DataFrame(rows)
+    times.attrs["environment"] = environment()
+    return times
+
+
+def time_kernels(
+    chosen: Implementations, widths: Any, dtypes: Any = "bf16", elements: int = 2**27
+) -> pd.DataFrame:
+    """GPU time and share of the memory ceiling, forward and backward, at about `elements` elements."""
+    named = [
+        (name, Case(target, mode, dtype, (max(1, parse("elements", elements) // width), width)))
+        for dtype in parse("dtypes", dtypes)
+        for width in parse("widths", widths)
+        for name, (target, mode) in chosen.items()
+    ]
+    return _timed(named, host=False)
+
+
+def time_calls(chosen: Implementations, dtype: str = "bf16") -> pd.DataFrame:
+    """Wall time of one small call, for inference and for training."""
+    dtype = parse("dtype", dtype)
+    return _timed([(name, Case(*how, dtype, CALL_SHAPE)) for name, how in chosen.items()], host=True)

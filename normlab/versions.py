@@ -1,0 +1,45 @@
+"""Which torch and Liger releases are affected."""
+
+import itertools
+from typing import Any
+
+import pandas as pd
+
+from .describe.parameters import parse
+from .explain import version_map
+from .run import environments
+from .run.lab import shared_lab
+from .show.progress import progress
+
+
+def scan_versions(liger_versions: Any, torch_versions: Any = (), dtype: str = "bf16") -> pd.DataFrame:
+    """A row for each cell of the map. By default it takes the installed torch, compiled and in replay."""
+    ligers = version_map.chosen_releases(parse("liger_versions", liger_versions))
+    torches = list(dict.fromkeys(map(environments.exact_release, parse("torch_versions", torch_versions))))
+    dtype = parse("dtype", dtype)
+    if torches:
+        print(environments.download_notice(torches), flush=True)
+        shared_lab().close()  # one torch in memory at a time
+        scans = [version_map.scan_torch(version, ligers, dtype) for version in torches]
+    else:
+        scans = [version_map.scan_installed(shared_lab(), ligers, dtype)]
+    total = len(ligers) * (len(torches) or 2)
+    return pd.DataFrame(list(progress(itertools.chain(*scans), "releases", total=total, unit="cell")))
+
+
+def affected_releases(cells: pd.DataFrame) -> list[str]:
+    """The map in sentences. Torch releases with the same outcomes share one."""
+    stacks: dict[str, list[str]] = {}
+    for (torch, mode), row in cells.groupby(["torch", "mode"], sort=False):
+        parts = []
+        for outcome, group in itertools.groupby(row.itertuples(), key=lambda cell: cell.outcome):
+            first, *rest = (cell.liger for cell in group)
+            span = f"{first} to {rest[-1]}" if len(rest) > 1 else " and ".join([first, *rest])
+            parts.append(f"{span}: {outcome}")
+        stacks.setdefault("; ".join(parts), []).append(
+            f"{torch} in replay" if mode == "replay" else str(torch)
+        )
+    return [
+        f"On torch {', '.join(torches)}, of the Liger releases tried, {text}."
+        for text, torches in stacks.items()
+    ]

@@ -118,14 +118,13 @@ def layer_norm_backward(
     group = tl.program_id(0)
     lead = tile_lead(group, WIDTH, ALIGN)
     lanes = tile_lanes(0, BLOCK, CHUNKS)
-    INNER: tl.constexpr = WIDTH // BLOCK
     weight = load_weight(Weight, lanes, lead, WIDTH, ROWS)
     dw, db = zero_tile(ROWS, BLOCK, CHUNKS), zero_tile(ROWS, BLOCK, CHUNKS)
 
     for tile in tl.range(group, tile_count(rows, ROWS, ALIGN), tl.num_programs(0), num_stages=STAGES):
         row = tile_rows(tile, ROWS, ALIGN)
-        x = widen(load_tile(X, row, rows, lanes, lead, WIDTH, ALIGN, INNER))
-        dy = widen(load_tile(DY, row, rows, lanes, lead, WIDTH, ALIGN, INNER))
+        x = widen(load_tile(X, row, rows, lanes, lead, WIDTH, ALIGN))
+        dy = widen(load_tile(DY, row, rows, lanes, lead, WIDTH, ALIGN))
         statistics = load_statistics(Statistics, row, rows)
         xhat, g = xhat_and_g(x, dy, weight, statistics)
         dw, db = accumulate(dw, db, xhat, dy)
@@ -133,7 +132,7 @@ def layer_norm_backward(
             sums = row_sums(xhat, g)
             for i in tl.static_range(CHUNKS):
                 dx = input_gradient(xhat[i], g[i], statistics, sums, WIDTH)
-                store_chunk(DX, dx, row, row < rows, lanes[i], lead, WIDTH, ALIGN, i == 0, i >= INNER)
+                store_chunk(DX, dx, row, row < rows, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
 
     if NEEDS_DW:
         store_share(Shares, group, 0, dw, lanes, lead, WIDTH)
@@ -200,7 +199,6 @@ def layer_norm_backward_sliced(
     group, slice_index = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES
     groups = tl.num_programs(0) // SLICES
     lanes = tile_lanes(slice_index * (BLOCK * CHUNKS), BLOCK, CHUNKS)
-    INNER: tl.constexpr = WIDTH // BLOCK - (SLICES - 1) * CHUNKS  # of the last slice
     lead = tile_lead(group, WIDTH, ALIGN)
     weight = load_weight(Weight, lanes, lead, WIDTH, 1)
     dw, db = zero_tile(1, BLOCK, CHUNKS), zero_tile(1, BLOCK, CHUNKS)
@@ -211,8 +209,8 @@ def layer_norm_backward_sliced(
 
     for step in tl.range(group, rows + groups, groups, num_stages=STAGES):
         row = tile_rows(step, 1, ALIGN)
-        x = load_tile(X, row, rows, lanes, lead, WIDTH, ALIGN, INNER)
-        dy = load_tile(DY, row, rows, lanes, lead, WIDTH, ALIGN, INNER)
+        x = load_tile(X, row, rows, lanes, lead, WIDTH, ALIGN)
+        dy = load_tile(DY, row, rows, lanes, lead, WIDTH, ALIGN)
         statistics = load_statistics(Statistics, row, rows)
         if COLLECT:
             # The first step holds no row yet. It reads its own row's sums, and stores nothing.
@@ -227,9 +225,7 @@ def layer_norm_backward_sliced(
             xhat, g = xhat_and_g(held_x, held_dy, weight, held_statistics)
             for i in tl.static_range(CHUNKS):
                 dx = input_gradient(xhat[i], g[i], held_statistics, sums, WIDTH)
-                store_chunk(
-                    DX, dx, row - groups, row >= groups, lanes[i], lead, WIDTH, ALIGN, i == 0, i >= INNER
-                )
+                store_chunk(DX, dx, row - groups, row >= groups, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
             held, held_statistics = pack(x, dy), statistics
 
     if NEEDS_DW:

@@ -77,8 +77,7 @@ def layer_norm_forward(
     row = tile_rows(tl.program_id(0), ROWS, ALIGN)
     lead = tile_lead(tl.program_id(0), WIDTH, ALIGN)
     lanes = tile_lanes(0, BLOCK, CHUNKS)
-    INNER: tl.constexpr = WIDTH // BLOCK
-    x = widen(load_tile(X, row, rows, lanes, lead, WIDTH, ALIGN, INNER))
+    x = widen(load_tile(X, row, rows, lanes, lead, WIDTH, ALIGN))
 
     total = x[0]
     for i in tl.static_range(1, CHUNKS):
@@ -96,7 +95,7 @@ def layer_norm_forward(
 
     for i in tl.static_range(CHUNKS):
         y = affine(tl.fma(deviations[i], rstd, shift), Weight, Bias, lanes[i], lead, WIDTH)
-        store_chunk(Y, y, row, row < rows, lanes[i], lead, WIDTH, ALIGN, i == 0, i >= INNER)
+        store_chunk(Y, y, row, row < rows, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
     store_statistics(Statistics, row, rows, pivot, rstd, shift)
 
 
@@ -121,21 +120,23 @@ def layer_norm_forward_streamed(
     The pivot is the mean of the first chunk. To make that a fair sample of the row, the chunks take turns
     along it, RUN columns at a time. With HOLD_FIRST that chunk stays in registers and is read only once.
     """
-    row = tile_rows(tl.program_id(0), 1, ALIGN)
+    row = tile_rows(tl.program_id(0), 1, 1)
+    tl.assume(tl.program_id(0) < rows)  # which removes the row masks, and their registers
     lead = tile_lead(tl.program_id(0), WIDTH, ALIGN)
     index = tl.arange(0, BLOCK)[None, :]
     first = index // RUN * (RUN * CHUNKS) + index % RUN
 
     sample = load_chunk(X, row, rows, first, lead, WIDTH, ALIGN, EVICTION="" if HOLD_FIRST else "evict_last")
     sample = sample.to(tl.float32)
-    sample_total, count = sum_both(sample, in_row(first, lead, WIDTH).to(tl.float32))
-    pivot = sample_total / count
+    end = lead + WIDTH
+    sampled = end // (RUN * CHUNKS) * RUN + tl.minimum(end % (RUN * CHUNKS), RUN) - lead
+    pivot = tl.sum(sample, 1)[:, None] / sampled
     total = tl.where(in_row(first, lead, WIDTH), sample - pivot, 0.0)
     squares = total * total
     for i in tl.range(1, CHUNKS, loop_unroll_factor=3):
         lane = first + i * RUN
         x = load_chunk(X, row, rows, lane, lead, WIDTH, ALIGN, EVICTION="evict_last").to(tl.float32)
-        deviation = tl.where(lane < lead + WIDTH, x - pivot, 0.0)
+        deviation = tl.where(lane < end, x - pivot, 0.0)
         total += deviation
         squares = tl.fma(deviation, deviation, squares)
     rstd, shift = scale_and_shift(total, squares, eps, WIDTH)

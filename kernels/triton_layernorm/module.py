@@ -5,6 +5,8 @@ from torch import Tensor
 
 from triton_layernorm.functional import layer_norm
 
+torch.fx.wrap("layer_norm")  # so that `symbolic_trace` records one call, as it does for torch's module
+
 
 class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm`, computed by Triton kernels.

@@ -53,15 +53,17 @@ class ForwardPlan:
     """One launch, with a program for each tile."""
 
     def __init__(self, layout: Layout) -> None:
-        parameter_bytes = max((dtype or layout.y).itemsize for dtype in (layout.weight, layout.bias))
-        hardware = hardware_of(layout.device)
-        self._tiling = tuning.forward_tiling(layout.width, layout.y.itemsize, parameter_bytes, hardware)
+        dtypes = (layout.x, layout.weight, layout.bias, layout.y)
+        widest = max(dtype.itemsize for dtype in dtypes if dtype is not None)
+        self._tiling = tuning.forward_tiling(
+            layout.width, layout.x.itemsize, widest, hardware_of(layout.device)
+        )
         kernel = layer_norm_forward_streamed if self._tiling.run else layer_norm_forward
         self.launch = _launcher(kernel, layout, self._tiling)
         self.launch_without_statistics = _launcher(kernel, layout, self._tiling)
 
     def programs(self, rows: int) -> int:
-        return _tile_count(rows, self._tiling)
+        return rows if self._tiling.run else _tile_count(rows, self._tiling)
 
 
 class BackwardPlan:

@@ -57,19 +57,22 @@ def load_chunk(
     lead,
     WIDTH: tl.constexpr,
     ALIGN: tl.constexpr,
-    HEAD: tl.constexpr = True,
-    TAIL: tl.constexpr = True,
+    INDEX: tl.constexpr = 0,
+    CHUNKS: tl.constexpr = 1,
     EVICTION: tl.constexpr = EVICT_NORMALLY,
 ):
-    """A chunk in the tensor's dtype, with zeros outside its rows.
+    """Chunk INDEX of a tile's CHUNKS, in the tensor's dtype, with zeros outside its rows.
 
-    HEAD and TAIL say whether the chunk can reach a row's start and its end, where a vector is partly outside.
+    The vector at each end of a row may be partly outside it. Only the first chunk can hold the start, and
+    only the chunks of lanes WIDTH to WIDTH + ALIGN - 1 the end, so the others skip the care that takes.
     """
+    BLOCK: tl.constexpr = lane.shape[1]
+    END: tl.constexpr = WIDTH // BLOCK
+    HOLDS_END: tl.constexpr = (INDEX - END) % CHUNKS <= (WIDTH + ALIGN - 1) // BLOCK - END
     address = tensor + row * WIDTH // ALIGN * ALIGN + lane
-    if ALIGN == 1:
-        chunk = tl.load(address, mask=(row < rows) & (lane < WIDTH), other=0.0, eviction_policy=EVICTION)
-    elif not TAIL:
-        chunk = tl.load(address, mask=row < rows, other=0.0, eviction_policy=EVICTION)
+    if ALIGN == 1 or not HOLDS_END:
+        inside = (row < rows) & (lane < WIDTH // ALIGN * ALIGN)
+        chunk = tl.load(address, mask=inside, other=0.0, eviction_policy=EVICTION)
     else:
         # A row's last vector reaches into the next row, so the last row must read its tail by elements.
         tail = (lead + WIDTH) // ALIGN * ALIGN
@@ -77,7 +80,7 @@ def load_chunk(
         chunk = tl.load(address, mask=lane < vectors_end, other=0.0, eviction_policy=EVICTION)
         in_last_tail = (row == rows - 1) & (lane >= tail) & (lane < lead + WIDTH)
         chunk = tl.where(in_last_tail, tl.load(address, mask=in_last_tail), chunk)
-    if ALIGN > 1 and (HEAD or TAIL):
+    if ALIGN > 1 and (INDEX == 0 or HOLDS_END):
         chunk = tl.where(in_row(lane, lead, WIDTH), chunk, tl.zeros_like(chunk))
     return chunk
 
@@ -92,15 +95,16 @@ def store_chunk(
     lead,
     WIDTH: tl.constexpr,
     ALIGN: tl.constexpr,
-    HEAD: tl.constexpr = True,
-    TAIL: tl.constexpr = True,
+    INDEX: tl.constexpr = 0,
+    CHUNKS: tl.constexpr = 1,
     EVICTION: tl.constexpr = EVICT_NORMALLY,
 ):
+    BLOCK: tl.constexpr = lane.shape[1]
+    END: tl.constexpr = WIDTH // BLOCK
+    HOLDS_END: tl.constexpr = (INDEX - END) % CHUNKS <= (WIDTH + ALIGN - 1) // BLOCK - END
     address = tensor + row * WIDTH // ALIGN * ALIGN + lane
-    if ALIGN == 1:
-        tl.store(address, chunk, mask=live & (lane < WIDTH), eviction_policy=EVICTION)
-    elif not HEAD and not TAIL:
-        tl.store(address, chunk, mask=live, eviction_policy=EVICTION)
+    if ALIGN == 1 or not (INDEX == 0 or HOLDS_END):
+        tl.store(address, chunk, mask=live & (lane < WIDTH // ALIGN * ALIGN), eviction_policy=EVICTION)
     else:
         in_whole_vector = (lane >= (lead + ALIGN - 1) // ALIGN * ALIGN) & (
             lane < (lead + WIDTH) // ALIGN * ALIGN
@@ -110,11 +114,10 @@ def store_chunk(
 
 
 @triton.jit
-def load_tile(tensor, row, rows, lanes, lead, WIDTH: tl.constexpr, ALIGN: tl.constexpr, INNER: tl.constexpr):
-    """The first INNER chunks end before the row does."""
+def load_tile(tensor, row, rows, lanes, lead, WIDTH: tl.constexpr, ALIGN: tl.constexpr):
     chunks = ()
     for i in tl.static_range(len(lanes)):
-        chunks = chunks + (load_chunk(tensor, row, rows, lanes[i], lead, WIDTH, ALIGN, i == 0, i >= INNER),)
+        chunks = chunks + (load_chunk(tensor, row, rows, lanes[i], lead, WIDTH, ALIGN, i, len(lanes)),)
     return chunks
 
 

@@ -46,25 +46,24 @@ WIDEST_HELD_BACKWARD = 12288
 # Ragged rows, those that are not a multiple of this many elements, are read from an aligned start. Eight is
 # slower: the weight stays misaligned and is read by elements, and those would be twice as far apart.
 RAGGED_ALIGN = 4
-# With more, a thread of the backward kernel spills registers. With under half, the row's ends cost too much.
-RAGGED_COLUMNS_PER_THREAD = 40
+# A thread takes as many columns of a ragged row as its registers allow, to spread the cost of the row's ends.
+RAGGED_COLUMNS_FORWARD = 48
+RAGGED_COLUMNS_BACKWARD = 40
 
 
-def forward_tiling(width: int, element_bytes: int, parameter_bytes: int, hardware: Hardware) -> Tiling:
+def forward_tiling(width: int, x_bytes: int, widest_bytes: int, hardware: Hardware) -> Tiling:
+    """The sizes are of an element of x, and of the widest dtype among x, y and the parameters."""
     align = _alignment(width)
     span = width + align - 1
-    per_vector = VECTOR_BYTES // element_bytes
     if span > WIDEST_HELD_FORWARD:
-        return _streamed_tiling(span, align, per_vector)
+        return _streamed_tiling(width, x_bytes, widest_bytes)
 
     if align > 1:
-        threads, rows, warps = _ragged_threads(span)
-        per_thread = align
+        threads, rows, warps = _ragged_threads(span, RAGGED_COLUMNS_FORWARD)
     else:
-        threads, rows, warps = _forward_threads(cdiv(span, per_vector))
-        # Beside fp32 parameters a thread takes half a vector of x at a time, so that their columns line up.
-        per_thread = VECTOR_BYTES // max(element_bytes, parameter_bytes)
-    block = min(threads * per_thread, next_power_of_2(span))
+        threads, rows, warps = _forward_threads(cdiv(span * x_bytes, VECTOR_BYTES))
+    # In each chunk a thread takes one vector of the widest dtype, so that the tensors' columns line up.
+    block = min(threads * (align if align > 1 else VECTOR_BYTES // widest_bytes), next_power_of_2(span))
     return _for_interpreter(Tiling(rows, block, cdiv(span, block), warps, align), hardware)
 
 
@@ -87,13 +86,15 @@ def _forward_threads(vectors: int) -> tuple[int, int, int]:
     return threads, 1, threads // WARP
 
 
-def _streamed_tiling(span: int, align: int, per_vector: int) -> Tiling:
-    # Up to four vectors a thread, two programs fit in a processor and their rows fit in the L2 cache. Beyond
-    # that the cache is the limit: run one program, and hold in registers what then need not be read twice.
-    threads = 32 * WARP
-    roomy = span <= 4 * threads * per_vector
-    block = threads * per_vector * (1 if roomy or align > 1 else 2)
-    return Tiling(1, block, cdiv(span, block), 32, align, run=512, hold_first=not roomy)
+def _streamed_tiling(width: int, x_bytes: int, widest_bytes: int) -> Tiling:
+    # Every chunk here may hold an end of the row, which makes larger vectors cost more than they save.
+    align = 2 if width % 2 and x_bytes == 2 else 1
+    # Up to 64 KB a row, two programs fit in a processor and their rows fit in the L2 cache. Beyond that the
+    # cache is the limit: run one program, and hold in registers what then need not be read twice.
+    roomy = width * x_bytes <= 64 * 1024 and align == 1
+    vectors_per_thread = 1 if roomy or align > 1 or widest_bytes > x_bytes else 2
+    block = 32 * WARP * vectors_per_thread * VECTOR_BYTES // widest_bytes
+    return Tiling(1, block, cdiv(width + align - 1, block), 32, align, run=512, hold_first=not roomy)
 
 
 # Backward is fastest with 32 to 56 KB of loads in flight on each processor. With less it waits for memory,
@@ -105,7 +106,7 @@ _BACKWARD = (
     (2, 1, 32, 1, 3, 8),
     (4, 2, 16, 1, 3, 8),
     (8, 4, 8, 1, 3, 8),
-    (16, 8, 4, 1, 3, 8),
+    (16, 16, 8, 4, 3, 4),
     (32, 16, 2, 1, 3, 8),
     (48, 64, 2, 2, 4, 4),
     (64, 64, 2, 2, 3, 5),
@@ -131,7 +132,7 @@ def backward_tiling(width: int, element_bytes: int, hardware: Hardware) -> Tilin
     span = width + align - 1
     per_vector = VECTOR_BYTES // element_bytes
     vectors = cdiv(span, per_vector)
-    widest = WIDEST_HELD_BACKWARD if align == 1 else 8 * WARP * RAGGED_COLUMNS_PER_THREAD
+    widest = WIDEST_HELD_BACKWARD if align == 1 else 8 * WARP * RAGGED_COLUMNS_BACKWARD
     if span > widest or vectors > _BACKWARD[-1][0]:
         tiling = _sliced_tiling(span, align, per_vector, hardware)
     elif align > 1:
@@ -148,7 +149,7 @@ def backward_tiling(width: int, element_bytes: int, hardware: Hardware) -> Tilin
 
 
 def _ragged_backward_tiling(span: int, element_bytes: int) -> Tiling:
-    threads, rows, warps = _ragged_threads(span)
+    threads, rows, warps = _ragged_threads(span, RAGGED_COLUMNS_BACKWARD)
     block = threads * RAGGED_ALIGN
     # Two tiles of x and of dy are in flight. At 255 registers a thread, a processor holds eight warps.
     programs = min(cdiv(40 * 1024, 4 * rows * span * element_bytes), 8 // warps)
@@ -180,9 +181,9 @@ def _alignment(width: int) -> int:
     return RAGGED_ALIGN if width % RAGGED_ALIGN and width > 128 else 1
 
 
-def _ragged_threads(span: int) -> tuple[int, int, int]:
+def _ragged_threads(span: int, columns_per_thread: int) -> tuple[int, int, int]:
     """Threads along a row, and the rows and warps of a program."""
-    threads = max(16, next_power_of_2(cdiv(span, RAGGED_COLUMNS_PER_THREAD)))
+    threads = max(8 if span <= 192 else 16, next_power_of_2(cdiv(span, columns_per_thread)))
     return threads, max(1, WARP // threads), max(1, threads // WARP)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from layernorm_checks import DTYPES, assert_same_bits, ours, random_inputs, results
 from torch._inductor import config as inductor_config
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from triton_layernorm import LayerNorm, ops
 
@@ -78,6 +79,18 @@ def test_export_with_a_dynamic_batch(strict, device):
     )
     assert torch.ops.triton_layernorm.forward.default in [node.target for node in program.graph.nodes]
     assert torch.equal(program.module()(x), module(x))
+
+
+@pytest.mark.parametrize("tracer", ["dynamic", "symbolic_trace", "make_fx"])
+def test_a_traced_module_keeps_its_eps_and_its_bits(tracer, device):
+    module = torch.nn.Sequential(LayerNorm(24, eps=0.5, device=device), LayerNorm(24, device=device))
+    example, x = torch.randn(2, 3, 24, device=device)
+    traced = {
+        "dynamic": lambda: torch.compile(module, fullgraph=True, dynamic=True),
+        "symbolic_trace": lambda: torch.fx.symbolic_trace(module),
+        "make_fx": lambda: make_fx(module)(example),
+    }[tracer]()
+    assert torch.equal(traced(x), module(x))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

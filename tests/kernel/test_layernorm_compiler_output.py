@@ -51,3 +51,9 @@ def test_backward_prefetches_and_has_no_atomics(width):
     ptx = _build(kernel, width, tiling)
     assert ptx.count("cp.async.c") >= 2 * tiling.chunks * tiling.stages
     assert not re.search(r"\b(atom|red)\.", ptx)
+
+
+def test_a_program_posts_before_it_waits():
+    # Its first step waits for its own sums, so the other order would hang a GPU.
+    ptx = _build(backward_kernels.layer_norm_backward_sliced, 65536, tuning.backward_tiling(65536, 2, H100))
+    assert re.findall(r"st\.relaxed|bra poll", ptx) == ["st.relaxed", "bra poll"]

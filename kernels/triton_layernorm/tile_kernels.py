@@ -3,7 +3,7 @@
 A tile is a tuple of equal chunks, each `[ROWS, BLOCK]`. Triton's tensors have power-of-two sides, so chunks
 are how a width such as 5120 is held without padding it to 8192.
 
-A lane is a position along the tile, and is usually a column. But where rows start at odd addresses, the tile
+A lane is a position along the tile, and is usually a column. But where rows are ragged, the tile
 starts `lead` elements before the row, at a multiple of ALIGN, so that its loads and stores can still be
 vectors of ALIGN elements. Rows that are ALIGN apart have the same lead and share a tile.
 """
@@ -106,9 +106,8 @@ def store_chunk(
     if ALIGN == 1 or not (INDEX == 0 or HOLDS_END):
         tl.store(address, chunk, mask=live & (lane < WIDTH // ALIGN * ALIGN), eviction_policy=EVICTION)
     else:
-        in_whole_vector = (lane >= (lead + ALIGN - 1) // ALIGN * ALIGN) & (
-            lane < (lead + WIDTH) // ALIGN * ALIGN
-        )
+        first, tail = (lead + ALIGN - 1) // ALIGN * ALIGN, (lead + WIDTH) // ALIGN * ALIGN
+        in_whole_vector = (lane >= first) & (lane < tail)
         tl.store(address, chunk, mask=live & in_whole_vector, eviction_policy=EVICTION)
         tl.store(address, chunk, mask=live & in_row(lane, lead, WIDTH) & ~in_whole_vector)
 

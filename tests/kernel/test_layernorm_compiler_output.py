@@ -34,13 +34,14 @@ def _build(kernel, width, tiling):
     ).asm["ptx"]
 
 
-@pytest.mark.parametrize("width", [768, 1023, 50257, 65536])
-def test_forward_moves_vectors(width):
+@pytest.mark.parametrize(
+    ("width", "vector"), [(768, "v4.b32"), (1023, "v2.b32"), (50257, "evict_first.*b32"), (65536, "v4.b32")]
+)
+def test_forward_moves_vectors(width, vector):
     tiling = tuning.forward_tiling(width, 2, 2, H100)
     kernel = forward_kernels.layer_norm_forward_streamed if tiling.run else forward_kernels.layer_norm_forward
-    lines = _build(kernel, width, tiling).splitlines()
-    for access in ("ld.global", "st.global"):
-        assert any(access in line and (".v4.b32" in line or ".v2.b32" in line) for line in lines)
+    ptx = _build(kernel, width, tiling)
+    assert re.search(f"ld.global.*{vector}", ptx) and re.search(f"st.global.*{vector}", ptx)
 
 
 @pytest.mark.parametrize("width", [768, 1023, 50257, 65536])

@@ -110,6 +110,7 @@ def test_a_refused_cooperative_launch_falls_back_and_keeps_the_bits(forget_plans
     plan = plans.backward_plan(layout, True, False, False)
     assert plan.walk._may_wait
     plan._most_groups = 2000  # far more programs than can run at once
+    passes.passes_for.cache_clear()
     assert_same_bits(results(ours, inputs, ["dw", "db"]), waiting)
     assert not plan.walk._may_wait
 

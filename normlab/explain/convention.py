@@ -25,7 +25,7 @@ COMMON_EPS = (0.0, 1e-12, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3)
 
 
 def probes(bench: Bench) -> list[Case]:
-    # In quiet rows eps is as large as the variance. The second eps shows one that is fixed at the usual value.
+    # In quiet rows eps is as large as the variance. A second eps shows one fixed at the usual value.
     quiet = bench.base.but(scale=1e-3)
     return [quiet, quiet.but(eps=3 * quiet.eps), bench.base]
 

@@ -53,12 +53,13 @@ def reference(rows: Inputs, case: Case) -> dict[str, Expected]:
 
     # A mean held in fp32 is off in proportion to the row's size, not to its spread.
     shift = 1.5 * FP32_ROUNDING * rstd * x.square().mean(-1, keepdim=True).sqrt() * centred
-    g_size = g.square().mean(-1, keepdim=True).sqrt()
     y_terms = (x_hat * w).abs() + b.abs()
-    dx_terms = rstd * (g.abs() + through_mean.abs() + (x_hat * through_variance).abs())
-    row_sums = FP32_ROUNDING * (g_size * centred + x_hat.abs() * (g * x_hat).square().mean(-1, True).sqrt())
-    dx_shift = shift * ((x_hat.abs() + shift) * through_mean.abs() + through_variance.abs())
-    dx_slack = FP32_ROUNDING * dx_terms + rstd * (dx_shift + row_sums / x.shape[-1] ** 0.5)
+    # The two row sums can be near 0 by chance, so their usual size counts as well as their value.
+    mean_size = through_mean.abs() + centred * g.norm(dim=-1, keepdim=True) / x.shape[-1]
+    variance_size = through_variance.abs() + (g * x_hat).norm(dim=-1, keepdim=True) / x.shape[-1]
+    dx_terms = rstd * (g.abs() + mean_size + x_hat.abs() * variance_size)
+    dx_shift = rstd * shift * ((x_hat.abs() + shift) * through_mean.abs() + through_variance.abs())
+    dx_slack = FP32_ROUNDING * dx_terms + dx_shift
     return {
         "y": Expected(y, y_terms, FP32_ROUNDING * y_terms + shift * w.abs()),
         "dx": Expected(dx, dx_terms, dx_slack),

@@ -14,15 +14,11 @@ KIND = Kind(
     remedy="Zero those lanes again after taking off the mean, with tl.where, and divide by the width, not "
     "by the block size.",
 )
+BLOCKS = (64, 128, 1024, 4096)  # a kernel may pad to the next power of two, or to a fixed block
 
 
 def probes(bench: Bench) -> list[Case]:
     return [bench.base.but(shape=(bench.base.rows, width), mean=1.0) for width in (37, 96)]
-
-
-def _width_without_padding(case: Case) -> tuple[int, int]:
-    is_captured = case.input.file is not None  # then it can only be cut
-    return case.rows, 1 << (case.width.bit_length() - 1 if is_captured else (case.width - 1).bit_length())
 
 
 def _only_statistics_are_off(failure: Measurement, bench: Bench) -> bool:
@@ -36,16 +32,30 @@ def _only_statistics_are_off(failure: Measurement, bench: Bench) -> bool:
     return bool(np.linalg.norm(fitted[..., 0] + bias - y) < 0.2 * np.linalg.norm(y - true))
 
 
-def explain(failure: Measurement, bench: Bench) -> str | None:
-    def is_padding(seen: Measurement) -> bool:
-        return bool(seen.having("wrong")) and bench.cures(seen, shape=_width_without_padding(seen.case))
+def _block_size(bench: Bench) -> int | None:
+    """A width that is right while a ragged one just below it is not, on rows that are easy otherwise.
 
-    # Other faults also pass by luck at a power of two, but none of them spoils these easy rows.
-    easy = next((seen for case in probes(bench) if is_padding(seen := bench.run(case))), None)
-    if easy is None or ("y" in easy.faulty and not _only_statistics_are_off(easy, bench)):
+    Other faults also pass by luck at a power of two, but none of them spoils such rows.
+    """
+    if not any(bench.run(case).having("wrong") for case in probes(bench)):
         return None
-    if not {"y", "dx"} & set(easy.faulty) and not bench.cures(easy, mean=0.0, centred=True):
+    for block in BLOCKS:
+        ragged = bench.run(bench.base.but(shape=(bench.base.rows, block * 5 // 8 - 3), mean=1.0))
+        if not ragged.having("wrong") or not bench.cures(ragged, shape=(bench.base.rows, block)):
+            continue
+        if "y" in ragged.faulty:
+            return block if _only_statistics_are_off(ragged, bench) else None
+        return block if "dx" in ragged.faulty or bench.cures(ragged, mean=0.0, centred=True) else None
+    return None
+
+
+def explain(failure: Measurement, bench: Bench) -> str | None:
+    case = failure.case
+    if not failure.having("wrong") or not (block := _block_size(bench)):
         return None
-    if not is_padding(failure) and failure.case.width > 1:
+    width = max(block, 1 << (case.width - 1).bit_length())
+    if case.input.file:  # captured rows can only be cut
+        width = 1 << (case.width.bit_length() - 1)
+    if not bench.cures(failure, shape=(case.rows, width)):
         return None
-    return f"It is gone at width {_width_without_padding(failure.case)[1]}, where nothing is padded."
+    return f"It is gone at width {width}, where nothing is padded."

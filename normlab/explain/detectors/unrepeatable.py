@@ -19,9 +19,10 @@ def probes(bench: Bench) -> list[Case]:
 
 
 def explain(failure: Measurement, bench: Bench) -> str | None:
-    if not failure.having("wrong") or failure.having("unwritten") or failure.case.input.layout:
-        return None  # a stray read of memory that the target does not own would vary too
-    if any(figures.unrepeatable for figures in failure.tensors.values()):
+    if not failure.having("wrong") or failure.having("unwritten"):
+        return None
+    # With a strided operand, a stray read of memory that the target does not own would vary too.
+    if not failure.case.input.layout and any(figures.unrepeatable for figures in failure.tensors.values()):
         return "The same call, made again, differs by more than rounding."
     # Importing anew is slow, and state would spoil plain input as well as any other.
     plain = next((seen for case in probes(bench) if (seen := bench.run(case)).having("wrong")), None)

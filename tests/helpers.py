@@ -1,0 +1,67 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+
+from normlab.publish.cli import main
+
+ROOT = Path(__file__).parents[1]
+SMALL = "4,8,96"
+
+
+def target(file, name):
+    return f"{ROOT / 'tests' / 'targets' / file}.py:{name}"
+
+
+def kinds(results):
+    return [finding.kind for finding in results.faults]
+
+
+def cli(*arguments):
+    """The command, in this process, so that it shares the tests' worker."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        return main([str(argument) for argument in arguments])
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+
+
+def start(*arguments, **options):
+    command = [sys.executable, "-m", "normlab", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.1)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def pid_written_to(path):
+    wait_until(lambda: path.exists() and path.read_text())
+    return int(path.read_text())
+
+
+def write_notebook(path, *sources, parameters="size = 1"):
+    cells = [nbformat.v4.new_markdown_cell(f"# About {path.stem}")]
+    cells.append(nbformat.v4.new_code_cell(parameters, metadata={"tags": ["parameters"]}))
+    cells += [nbformat.v4.new_code_cell(source) for source in sources]
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), path)
+    return path
+
+
+def environment(**changes):
+    return os.environ | {name: str(value) for name, value in changes.items()}

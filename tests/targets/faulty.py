@@ -1,0 +1,217 @@
+"""The known faults, written in other ways than the specimens. A name starts with its kind."""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+
+calls = itertools.count()
+
+
+def _norm(x, weight, bias, eps, mean=None, variance=None, rstd=lambda value: value):
+    wide = x.float()
+    centred = wide - (mean(wide) if mean else wide.mean(-1, keepdim=True))
+    spread = variance(wide, centred) if variance else centred.square().mean(-1, keepdim=True)
+    return (centred * rstd((spread + eps).rsqrt()) * weight.float() + bias.float()).to(x.dtype)
+
+
+def _with_gradients(change):
+    """A sound norm whose gradients pass through change(dx, rows of dw, rows of db, dy)."""
+
+    class Norm(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight, bias, eps):
+            ctx.operands = x, weight, eps
+            return _norm(x, weight, bias, eps)
+
+        @staticmethod
+        def backward(ctx, dy):
+            x, weight, eps = ctx.operands
+            with torch.enable_grad():
+                wide = x.detach().float().requires_grad_()
+                x_hat = _norm(wide, torch.ones_like(weight), torch.zeros_like(weight), eps)
+                (dx,) = torch.autograd.grad(x_hat, wide, dy.float() * weight)
+            dx, dw, db = change(dx, dy * x_hat.detach(), dy.float(), dy)
+            return dx.to(dy.dtype), dw.to(dy.dtype), db.to(dy.dtype), None
+
+    return Norm.apply
+
+
+def _rows(terms):
+    return terms.flatten(0, -2)
+
+
+def _block(width):
+    return 1 << (width - 1).bit_length()
+
+
+def _dense(tensor):
+    return tensor.as_strided(tensor.shape, torch.empty(tensor.shape, device="meta").stride())
+
+
+def unwritten_memory_last_odd_row(x, weight, bias, eps):
+    rows = _rows(_norm(x, weight, bias, eps))
+    y = torch.empty_like(rows)
+    y[: len(rows) // 2 * 2] = rows[: len(rows) // 2 * 2]
+    return y.view(x.shape)
+
+
+def unwritten_memory_wide_rows(x, weight, bias, eps):
+    y = x.new_empty(x.shape)
+    y[..., :4096] = _norm(x, weight, bias, eps)[..., :4096]
+    return y
+
+
+def padding_in_variance_divided_by_block(x, weight, bias, eps):
+    return _norm(x, weight, bias, eps, variance=lambda _, c: c.square().sum(-1, True) / _block(x.shape[-1]))
+
+
+def padding_in_variance_chunks_of_64(x, weight, bias, eps):
+    def variance(wide, _):
+        padded = F.pad(wide, (0, -x.shape[-1] % 64))
+        return (padded - wide.mean(-1, True)).square().sum(-1, True) / x.shape[-1]
+
+    return _norm(x, weight, bias, eps, variance=variance)
+
+
+def cancellation_clamped(x, weight, bias, eps):
+    def variance(wide, _):
+        return (wide.square().mean(-1, True) - wide.mean(-1, True).square()).clamp_min(0)
+
+    return _norm(x, weight, bias, eps, variance=variance)
+
+
+def cancellation_half_centred(x, weight, bias, eps):
+    return _norm(x, weight, bias, eps, variance=lambda wide, centred: (wide * centred).mean(-1, True))
+
+
+def narrow_intermediate_squares(x, weight, bias, eps):
+    return _norm(x, weight, bias, eps, variance=lambda _, c: c.to(x.dtype).square().float().mean(-1, True))
+
+
+def narrow_intermediate_eps(x, weight, bias, eps):
+    return _norm(x, weight, bias, torch.tensor(eps).to(x.dtype).item())
+
+
+def narrow_intermediate_always_bf16(x, weight, bias, eps):
+    return _norm(x, weight, bias, eps, rstd=lambda value: value + (value.bfloat16().float() - value).detach())
+
+
+def _running_sum(terms, dtype):
+    total = terms.new_zeros(terms.shape[-1], dtype=dtype)
+    for part in _rows(terms).split(max(4, terms.numel() // 2**14)):
+        total += part.sum(0).to(dtype)
+    return total
+
+
+narrow_intermediate_sums = _with_gradients(
+    lambda dx, dw, db, dy: (dx, _running_sum(dw, dy.dtype), _rows(db).sum(0))
+)
+
+
+def strides_ignored_x(x, weight, bias, eps):
+    return _norm(_dense(x), weight, bias, eps)
+
+
+def strides_ignored_dy(x, weight, bias, eps):
+    y = _norm(x, weight, bias, eps)
+    y.register_hook(_dense)
+    return y
+
+
+def _tail_lost(terms):
+    rows = _rows(terms)
+    return rows[: len(rows) // 32 * 32 or None].sum(0)
+
+
+def _first_batch_only(terms):
+    return (terms[0] if terms.ndim == 3 else terms).sum(0)
+
+
+gradient_reduction_tail = _with_gradients(lambda dx, dw, db, _: (dx, _tail_lost(dw), _tail_lost(db)))
+gradient_reduction_rank = _with_gradients(lambda dx, dw, db, _: (dx, _first_batch_only(dw), _rows(db).sum(0)))
+gradient_reduction_twice = _with_gradients(
+    lambda dx, dw, db, _: (dx, _rows(dw).sum(0) + _rows(dw)[:1].sum(0), _rows(db).sum(0))
+)
+
+
+def input_overwritten_x(x, weight, bias, eps):
+    y = _norm(x.clone(), weight, bias, eps)
+    x.data.copy_(y)
+    return y
+
+
+def input_overwritten_weight(x, weight, bias, eps):
+    y = _norm(x, weight, bias, eps)
+    weight.data.mul_(2)
+    return y
+
+
+def degenerate_input_constant_row(x, weight, bias, eps):
+    y = _norm(x, weight, bias, eps)
+    return y.where((x != x[..., :1]).any(-1, keepdim=True), 0 * y)
+
+
+def degenerate_input_width_one(x, weight, bias, eps):
+    return x * weight + bias if x.shape[-1] == 1 else _norm(x, weight, bias, eps)
+
+
+degenerate_input_no_rows = _with_gradients(
+    lambda dx, dw, db, _: (dx, _rows(dw).mean(0) * len(_rows(dw)), _rows(db).sum(0))
+)
+
+
+def other_convention_unbiased(x, weight, bias, eps):
+    return _norm(x, weight, bias, eps, variance=lambda wide, _: wide.var(-1, keepdim=True))
+
+
+def other_convention_eps_outside(x, weight, bias, eps):
+    return _norm(x, weight, bias, 0, variance=lambda _, c: (c.square().mean(-1, True).sqrt() + eps).square())
+
+
+def other_convention_eps_ignored(x, weight, bias, eps):
+    return _norm(x, weight, bias, 0)
+
+
+def other_convention_eps_fixed(x, weight, bias, eps):
+    return _norm(x, weight, bias, 1e-5)
+
+
+def other_convention_rms(x, weight, bias, eps):
+    return _norm(x, weight, bias, eps, mean=lambda wide: 0)
+
+
+def unrepeatable_noise(x, weight, bias, eps):
+    y = _norm(x, weight, bias, eps)
+    return y + (torch.rand_like(y) < 0.05)
+
+
+def unrepeatable_first_call(x, weight, bias, eps):
+    return _norm(x, weight, bias, eps) * (1 if next(calls) else 2)
+
+
+_kept = {}
+unrepeatable_accumulator = _with_gradients(
+    lambda dx, dw, db, _: (
+        dx,
+        _kept.setdefault(dw.shape[-1], _rows(dw).sum(0) * 0).add_(_rows(dw).sum(0)).clone(),
+        _rows(db).sum(0),
+    )
+)
+
+
+def unexplained_scaled(x, weight, bias, eps):
+    return _norm(x, weight.float() * 1.001, bias, eps)
+
+
+def unexplained_one_element(x, weight, bias, eps):
+    y = _norm(x, weight, bias, eps).contiguous()
+    y.view(-1)[-1:] += 1
+    return y
+
+
+unexplained_dx = _with_gradients(lambda dx, dw, db, _: (dx * 1.5, _rows(dw).sum(0), _rows(db).sum(0)))
+
+
+def two_faults(x, weight, bias, eps):
+    return _norm(_dense(x), weight.float() + 1, bias, eps)

@@ -1,0 +1,61 @@
+import re
+
+import pytest
+
+import layernorm_specimens
+import normlab
+from helpers import SMALL, kinds, target
+from targets import faulty
+
+KINDS = "|".join(kind.replace("-", "_") for kind in layernorm_specimens.SPECIMENS)
+CORRECT = [
+    ("triton", "layer_norm"),
+    (target("correct", "torch_in_fp32"), "layer_norm"),
+    (target("correct", "by_hand"), "layer_norm"),
+    (target("correct", "SumsRowByRow"), "layer_norm"),
+    (target("correct", "welford_without_bias_or_backward"), "layer_norm"),
+    (target("correct", "rms_in_fp32"), "rms_norm"),
+    (target("correct", "RoundsTwice"), "rms_norm"),
+]
+
+
+def check(name):
+    return normlab.check(target("faulty", name), shape=SMALL, modes="eager")
+
+
+@pytest.mark.parametrize("name", [name for name in vars(faulty) if re.match(KINDS, name)])
+def test_a_fault_written_another_way_gets_its_kind(name):
+    assert kinds(check(name)) == [re.match(KINDS, name)[0].replace("_", "-")]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("other_convention_unbiased", "y fits a variance over n - 1,"),
+        ("other_convention_eps_outside", "y fits eps outside the root,"),
+        ("other_convention_eps_fixed", "y fits eps fixed at 1e-05,"),
+        ("other_convention_rms", "y fits RMSNorm in place of LayerNorm,"),
+        ("strides_ignored_dy", "A dense copy of dy"),
+        ("gradient_reduction_twice", "counts them 2, 1, 1"),
+    ],
+)
+def test_the_finding_says_what_was_seen(name, words):
+    assert words in check(name).faults[0].summary
+
+
+def test_another_convention_hides_no_second_fault():
+    assert kinds(check("two_faults")) == ["other-convention", "strides-ignored"]
+
+
+@pytest.mark.parametrize(("correct", "op"), CORRECT, ids=lambda value: value.rpartition(":")[2])
+def test_a_correct_kernel_gets_no_fault_over_20_seeds(correct, op):
+    for seed in range(20):
+        results = normlab.check(correct, op, shape=SMALL, modes="eager", seed=seed)
+        assert not results.findings and all("y" in seen.having("ok") for seen in results), f"seed {seed}"
+
+
+def test_a_kernel_without_backward_compiles_too():
+    results = normlab.judge(normlab.cases(CORRECT[4][0], "replay", shape=SMALL))
+    seen = results.one()
+    assert seen.having("ok") == ("y",) and seen.having("skipped") == ("dx", "dw")
+    assert seen.evidence.launches == ("_welford",)

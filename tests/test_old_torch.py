@@ -1,0 +1,50 @@
+"""The reporter's own stack, with no replay."""
+
+from contextlib import closing
+
+import pytest
+
+import layernorm_specimens
+from normlab import Case
+from normlab.explain.compiling import compiler_findings, dropped_kernels
+from normlab.explain.investigation import pairs_of
+from normlab.run.environments import python_with_torch
+from normlab.run.lab import Lab, shared_lab
+
+pytestmark = pytest.mark.old_torch
+
+
+@pytest.fixture(scope="module")
+def old():
+    with closing(Lab(python_with_torch("2.8.0"))) as lab:
+        assert (lab.environment["torch"][:5], lab.environment["triton"]) == ("2.8.0", "3.4.0")
+        yield lab
+
+
+def pair(lab, target, mode, dtype="bf16"):
+    return pairs_of(lab, [lab.measure(Case(target, mode, dtype, (4, 8, 768)))])[0]
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+def test_compiling_drops_the_kernel_of_liger_0_6_2(old, dtype):
+    (finding,) = compiler_findings([pair(old, "liger==0.6.2", "compiled", dtype)])
+    assert (finding.kind, finding.location) == ("kernel-dropped", "liger_kernel/ops/layer_norm.py:66")
+
+
+@pytest.mark.parametrize("target", ["liger==0.6.3", "triton", layernorm_specimens.target("sound")])
+def test_sound_kernels_are_kept(old, target):
+    compiled, eager = pair(old, target, "compiled")
+    assert compiled.having("ok") == ("y", "dx", "dw", "db")
+    assert compiled.evidence.launches == eager.evidence.launches != ()
+
+
+@pytest.mark.parametrize("target", ["liger==0.6.2", layernorm_specimens.target("kernel-dropped")])
+def test_replay_drops_the_same_launches(old, target):
+    real, replayed = pair(old, target, "compiled"), pair(shared_lab(), target, "replay")
+    assert dropped_kernels(*real) == dropped_kernels(*replayed) != []
+    assert real[0].evidence.launches == replayed[0].evidence.launches
+
+
+def test_the_new_fallback_alone_mends_it(old):
+    compiled, _ = pair(old, "liger==0.6.2", "mended")
+    assert compiled.evidence.analysis_failures and not compiled.faulty

@@ -1,0 +1,160 @@
+"""What a results folder holds when notebooks succeed, fail and are interrupted."""
+
+import json
+import signal
+
+import pytest
+
+import normlab
+from helpers import ROOT, cli, is_running, pid_written_to, start, wait_until, write_notebook
+
+# What report.finish() leaves, without the seconds that a worker takes to start.
+FINISH = """
+import json, os
+with open(os.environ["NORMLAB_DATA_FILE"], "w") as file:
+    json.dump({"format": 1, "measurements": [], "findings": [], "conclusions": [f"size is {size}"]}, file)
+"""
+
+
+def statuses(out):
+    return {run["name"]: run["status"] for run in json.loads((out / "normlab.json").read_text())["runs"]}
+
+
+def batch_of(tmp_path, text):
+    (tmp_path / "batch.yaml").write_text(text)
+    return [tmp_path / "batch.yaml", "--out", tmp_path / "results" / "here"]
+
+
+def test_each_failure_is_marked_and_the_others_still_run(tmp_path):
+    endings = {
+        "raises": ("raise ValueError('<b>no</b>')", "ValueError: &lt;b&gt;no"),
+        "dies": ("import os; os._exit(1)", "its kernel died"),
+        "hangs": ("import time; time.sleep(600)", "did not finish within 8 s"),
+        "quits": ("import sys; sys.exit(0)", "without calling report.finish"),
+    }
+    for name, (source, _) in endings.items():
+        write_notebook(tmp_path / f"{name}.ipynb", source, FINISH)
+    write_notebook(tmp_path / "fine.ipynb", FINISH)
+    arguments = batch_of(tmp_path, "notebooks: [raises, dies, {notebook: hangs, timeout: 8}, quits, fine]")
+    out = arguments[-1]
+    assert cli("render", *arguments) == 2
+    assert statuses(out) == dict.fromkeys(endings, "failed") | {"fine": "ok"}
+    for name, (_, words) in endings.items():
+        page = (out / f"{name}.html").read_text()
+        assert "This run failed" in page and words in page and words in (out / "index.html").read_text()
+        assert "This run failed" in (out / f"{name}.ipynb").read_text()
+    assert "4 failed" in (out.parent / "README.md").read_text()
+    assert not [file for file in out.iterdir() if str(tmp_path) in file.read_text()]
+
+
+def test_resume_failure_and_interruption_lose_nothing(tmp_path, capsys):
+    trouble, pid = tmp_path / "trouble.py", tmp_path / "pid"
+    trouble.write_text("")
+    write_notebook(tmp_path / "a.ipynb", f"exec(open({str(trouble)!r}).read())", FINISH)
+    arguments = batch_of(tmp_path, "notebooks: [{notebook: a, sweep: {size: [1, 2]}}]")
+    out = arguments[-1]
+    assert cli("render", *arguments) == 0
+    assert "size is 2" in (out / "a-2.html").read_text()
+
+    (out / "a-2.html").unlink()
+    first = (out / "a-1.html").stat().st_mtime_ns
+    assert cli("render", *arguments, "--resume") == 0
+    assert (out / "a-1.html").stat().st_mtime_ns == first and (out / "a-2.html").exists()
+
+    trouble.write_text(f"import os, time; open({str(pid)!r}, 'w').write(str(os.getpid())); time.sleep(600)")
+    with start("render", *arguments) as render:
+        kernel = pid_written_to(pid)
+        render.send_signal(signal.SIGINT)
+        assert render.wait(30) == 2
+    wait_until(lambda: not is_running(kernel), 10)
+    assert (out / "a-1.html").stat().st_mtime_ns == first
+    assert (out / "index.html").read_text().count("Not run:") == 2
+
+    trouble.write_text("1 / 0")
+    assert cli("render", *arguments, "--resume", "--only", "a-1", "-p", "size", "3") == 2
+    assert "size is 1" in (out / "previous" / "a-1.html").read_text()
+    assert "size is 1" not in (out / "a-1.html").read_text() and not (out / "a-1.json").exists()
+
+
+def test_a_folder_that_render_did_not_make_is_left_alone(tmp_path, capsys):
+    (tmp_path / "index.html").write_text("mine")
+    assert cli("render", "--out", tmp_path) == 2
+    assert "not made by normlab render" in capsys.readouterr().err
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("dtyps", "bf16", "did you mean dtypes"),
+        ("shape", "0", "impossible"),
+        ("op", "rms_norm", "has no rms_norm"),
+    ],
+)
+def test_a_bad_parameter_is_refused_before_any_work(tmp_path, capsys, name, value, words):
+    assert cli("render", "--out", tmp_path / "out", "-p", name, value) == 2
+    assert words in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def saved(path, verdict="ok", ratio=1.0, microseconds=100.0, findings=(), target="triton", **top):
+    row = {
+        "target": target,
+        "mode": "eager",
+        "dtype": "bf16",
+        "shape": [4, 8],
+        "input": "normal",
+        "tensor": "y",
+    }
+    content = {
+        "format": 1,
+        "environment": {"device": "H100", "torch": "2.11.0"},
+        "measurements": [row | {"verdict": verdict, "error_ratio": ratio}],
+        "findings": [{"target": target, "kind": kind, "severity": severity} for kind, severity in findings],
+        "speed": [{"implementation": "triton", "width": 8, "pass": "forward", "microseconds": microseconds}],
+    }
+    path.write_text(json.dumps(content | top))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "words"),
+    [
+        ({"ratio": 1.4, "microseconds": 103.0}, 0, "Nothing changed"),
+        ({"verdict": "unwritten"}, 1, "ok -> unwritten"),
+        ({"ratio": 2.5}, 1, "error ratio 1 -> 2.5"),
+        ({"microseconds": 120.0}, 1, "100 -> 120"),
+        ({"microseconds": 50.0}, 0, "100 -> 50"),
+        ({"findings": [("kernel-dropped", "fault")]}, 1, "new: kernel-dropped"),
+        ({"findings": [("rounding", "note")]}, 0, "new: rounding"),
+        (
+            {"microseconds": 300.0, "environment": {"device": "T4", "torch": "2.11.0"}},
+            0,
+            "device: H100 -> T4",
+        ),
+        ({"format": 2}, 2, "has format 2, and this normlab reads up to 1"),
+        ({"measurements": 3}, 2, "not a normlab data file"),
+    ],
+)
+def test_diff_says_what_changed(tmp_path, capsys, change, code, words):
+    assert cli("diff", saved(tmp_path / "old.json"), saved(tmp_path / "new.json", **change)) == code
+    assert words in "".join(capsys.readouterr())
+
+
+def test_diff_follows_an_upgrade_of_liger(tmp_path, capsys):
+    old = saved(
+        tmp_path / "old.json", "unwritten", findings=[("kernel-dropped", "fault")], target="liger==0.6.2"
+    )
+    assert cli("diff", old, saved(tmp_path / "new.json", target="liger==0.6.3")) == 0
+    printed = capsys.readouterr().out
+    assert "unwritten -> ok" in printed and "gone: kernel-dropped" in printed
+
+
+def test_the_committed_results_load():
+    folders = [manifest.parent for manifest in (ROOT / "results").glob("*/normlab.json")]
+    assert folders and all(set(statuses(folder).values()) == {"ok"} for folder in folders)
+    assert all(cli("diff", folder, folder) == 0 for folder in folders)
+    frame = normlab.load(ROOT / "results" / "h100-torch2.11")
+    assert "H100" in frame.attrs["environment"]["device"]
+    assert set(frame.query("target == 'liger==0.6.2' and mode == 'replay' and tensor == 'y'").verdict) == {
+        "unwritten"
+    }

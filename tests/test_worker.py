@@ -1,0 +1,118 @@
+"""Targets that misbehave, and targets that change."""
+
+import signal
+from pathlib import Path
+
+import pytest
+
+import normlab
+from helpers import SMALL, cli, environment, is_running, kinds, pid_written_to, start, target, wait_until
+from normlab.describe.cell_source import module_source
+from normlab.run.lab import shared_lab
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict", "words"),
+    [
+        ("segfaults", "crashed", "SIGSEGV"),
+        ("exits", "crashed", "exited with status 0"),
+        ("hangs", "crashed", "it hung"),
+        ("reads_out_of_bounds", "crashed", ""),
+        ("writes_out_of_bounds", "crashed", "illegal memory access"),
+        ("raises", "raised", "in* kernel.py (at "),
+        ("prints", "ok", ""),
+        ("wrong_shape", "wrong", "wrong shape"),
+        ("wrong_dtype", "wrong", "wrong dtype: torch.float32"),
+        ("returns_nothing", "wrong", "returned a NoneType"),
+        ("computes_nan", "wrong", "NaN"),
+    ],
+)
+def test_misbehaviour_is_a_row_and_the_next_case_runs(name, verdict, words):
+    before, bad, after = normlab.cases(target("hostile", name), dtypes="bf16,fp16,fp32", shape=SMALL)
+    normlab.judge([before])
+    y = normlab.judge([bad], timeout=3 if name == "hangs" else 120).one().tensors["y"]
+    assert y.verdict == verdict and words in y.detail
+    assert normlab.judge([after]).one().having("ok") == ("y", "dx", "dw", "db")
+
+
+@pytest.mark.parametrize("name", ["wrong_shape", "wrong_dtype", "returns_nothing"])
+def test_a_malformed_result_is_not_given_a_cause(name):
+    assert kinds(normlab.check(target("hostile", name), shape=SMALL, modes="eager")) == ["unexplained"]
+
+
+def test_a_target_that_runs_on_nothing_is_exit_2(capsys):
+    assert cli("check", target("hostile", "raises"), "--dtypes", "fp16", "--modes", "eager") == 2
+    assert "ran on no case: ValueError" in capsys.readouterr().err
+
+
+def test_refusing_one_dtype_is_exit_0():
+    assert cli("check", target("hostile", "raises"), "--shape", SMALL, "--modes", "eager") == 0
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_no_worker_outlives_its_parent(tmp_path, how):
+    with start(
+        "check", target("hostile", "hangs"), "--dtypes", "fp16", env=environment(PID_FILE=tmp_path / "pid")
+    ) as parent:
+        worker = pid_written_to(tmp_path / "pid")
+        parent.send_signal(how)
+        assert parent.wait(20) == (2 if how == signal.SIGINT else -how)
+    wait_until(lambda: not is_running(worker), 10)
+
+
+def test_an_edit_to_an_imported_file_is_noticed(tmp_path):
+    source = (
+        "import torch\nfrom gain import GAIN\ndef norm(x, w, b, eps):\n    return GAIN * "
+        "torch.layer_norm(x, w.shape, w, b, eps)"
+    )
+    (tmp_path / "mine.py").write_text(source)
+    cases, seen = normlab.cases(f"{tmp_path}/mine.py:norm", dtypes="fp32", shape=SMALL), []
+    for gain in (2, 2, 1):
+        (tmp_path / "gain.py").write_text(f"GAIN = {gain}")
+        seen.append(normlab.judge(cases).one())
+    assert seen[0] is seen[1] and [each.tensors["y"].verdict for each in seen] == ["wrong", "wrong", "ok"]
+
+
+def test_a_cells_kernel_takes_only_what_it_needs_as_last_defined():
+    cells = [
+        "import math\nimport os\nx = launch_rockets()\nSCALE = 1",
+        "def helper(x):\n    return 0",
+        "def norm(x):\n    return helper(x) * SCALE\nprint(norm(x))",
+        "not python at all",
+        "def helper(x):\n    return math.sqrt(x)",
+    ]
+    namespace = {}
+    exec(module_source("norm", cells, {"SCALE": 3}), namespace)
+    assert namespace["norm"](4) == 6 and "os" not in namespace
+
+
+def test_a_function_with_torchs_signature_is_a_target():
+    assert (
+        not normlab.judge(normlab.cases("torch.nn.functional:layer_norm", dtypes="fp32", shape=SMALL))
+        .one()
+        .faulty
+    )
+
+
+@pytest.mark.gpu
+def test_2_to_the_30_elements_leave_host_memory_flat():
+    def peak_after(rows):
+        assert normlab.judge(normlab.cases("triton", shape=(rows, 4096))).one().having("ok") == (
+            "y",
+            "dx",
+            "dw",
+            "db",
+        )
+        status = Path(f"/proc/{shared_lab()._worker._process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+    small = peak_after(2**12)
+    assert peak_after(2**18) - small < 2**27
+
+
+@pytest.mark.gpu
+def test_a_dropped_kernel_is_not_timed():
+    chosen = normlab.implementations("liger==0.6.2,triton", "replay")
+    times = normlab.time_kernels(chosen, 768, elements=2**22).set_index("implementation")
+    assert times.loc["liger==0.6.2, replay", "microseconds"].isna().all()
+    assert (times.loc["triton, replay", "microseconds"] > 0).all()

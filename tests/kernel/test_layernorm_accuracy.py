@@ -15,7 +15,7 @@ from layernorm_checks import (
 
 # Each side of the points where the kernel or its way of loading changes, and odd widths in every kernel.
 HELD_WIDTHS = [1, 7, 24, 128, 129, 768, 770, 1000, 1023, 1600, 4097, 5120, 12288]
-WIDE_WIDTHS = [12287, 20480, 20481, 32768, 50257, 65536]
+WIDE_WIDTHS = [12287, 20480, 20481, 32768, pytest.param(50257, marks=pytest.mark.gpu), 65536]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

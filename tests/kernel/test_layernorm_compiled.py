@@ -30,7 +30,11 @@ def fresh_compiler():
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     ("width", "dtype"),
-    [(768, torch.float32), (1023, torch.float16), pytest.param(24000, torch.bfloat16, marks=pytest.mark.gpu)],
+    [
+        (768, torch.float32),
+        pytest.param(1023, torch.float16, marks=pytest.mark.gpu),
+        pytest.param(24000, torch.bfloat16, marks=pytest.mark.gpu),
+    ],
     ids=str,
 )
 def test_compiling_changes_no_bit(width, dtype, mode, device):

@@ -31,15 +31,18 @@ def affected_releases(cells: pd.DataFrame) -> list[str]:
     """The map in sentences. Torch releases with the same outcomes share one."""
     stacks: dict[str, list[str]] = {}
     for (torch, mode), row in cells.groupby(["torch", "mode"], sort=False):
-        parts = []
+        spans: dict[str, list[str]] = {}
         for outcome, group in itertools.groupby(row.itertuples(), key=lambda cell: cell.outcome):
             first, *rest = (cell.liger for cell in group)
-            span = f"{first} to {rest[-1]}" if len(rest) > 1 else " and ".join([first, *rest])
-            parts.append(f"{span}: {outcome}")
-        stacks.setdefault("; ".join(parts), []).append(
-            f"{torch} in replay" if mode == "replay" else str(torch)
+            span = f"{first} to {rest[-1]}" if len(rest) > 1 else ", ".join([first, *rest])
+            spans.setdefault(outcome, []).append(span)
+        told = "; ".join(
+            f"{outcome} in {', '.join(spans[outcome])}"
+            for outcome in version_map.OUTCOMES
+            if outcome in spans
         )
+        stacks.setdefault(told, []).append(f"{torch} in replay" if mode == "replay" else str(torch))
     return [
-        f"On torch {', '.join(torches)}, of the Liger releases tried, {text}."
+        f"On torch {', '.join(torches)}, of the Liger releases tried: {text}."
         for text, torches in stacks.items()
     ]

@@ -1,10 +1,12 @@
 import re
 
 import pytest
+import torch
 
 import layernorm_specimens
 import normlab
 from helpers import SMALL, kinds, target
+from normlab.run.lab import shared_lab
 from targets import faulty
 
 KINDS = "|".join(kind.replace("-", "_") for kind in layernorm_specimens.SPECIMENS)
@@ -58,4 +60,15 @@ def test_a_kernel_without_backward_compiles_too():
     results = normlab.judge(normlab.cases(CORRECT[4][0], "replay", shape=SMALL))
     seen = results.one()
     assert seen.having("ok") == ("y",) and seen.having("skipped") == ("dx", "dw")
-    assert seen.evidence.launches == ("_welford",)
+    assert "_welford" in seen.evidence.launches
+
+
+@pytest.mark.gpu
+def test_huge_finds_32_bit_offsets():
+    if torch.cuda.mem_get_info()[0] < 60e9:
+        pytest.skip("needs 60 GB of free GPU memory")
+    results = normlab.check(
+        target("faulty", "offsets_in_32_bits"), dtypes="bf16", modes="eager", huge=True, backward=False
+    )
+    shared_lab().close()  # it holds on to that memory
+    assert kinds(results) == ["index-overflow"] and "2,147,483,648 elements" in results.faults[0].summary

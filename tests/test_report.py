@@ -1,6 +1,7 @@
 """The public report, and the other real releases with known faults."""
 
 import json
+from contextlib import closing
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import normlab
 from helpers import SMALL, cli, kinds, target
 from normlab import Case, Recipe
 from normlab.run.internals.compiler import compiling
+from normlab.run.lab import Lab
 from normlab.run.measuring import measure
 
 
@@ -29,6 +31,13 @@ def test_replay_leaves_the_fixed_release_alone():
     compiled, replay = results
     assert not results.faults and replay.having("ok") == ("y", "dx", "dw", "db")
     assert replay.evidence.launches == compiled.evidence.launches != ()
+
+
+def test_an_interpreted_launch_does_not_spoil_the_analysis():
+    # In a new worker, so that the launch comes first. This release's backward calls Python's min.
+    with closing(Lab()) as lab:
+        seen = lab.measure(Case("liger==0.6.5", "replay", shape=(8, 64)))
+    assert not seen.evidence.analysis_failures and seen.having("ok") == ("y", "dx", "dw", "db")
 
 
 def test_check_passes_our_kernel():

@@ -19,7 +19,7 @@ from normlab.run.releases import liger_releases
 from .compiling import dropped_kernels
 
 FIRST_LIGER = Version("0.5.10")
-OUTCOMES = ("correct", "correct, not compiled", "analysis failed", "kernel dropped", "wrong", "could not run")
+OUTCOMES = ("kernel dropped", "wrong", "analysis failed", "could not run", "correct", "correct, not compiled")
 SHAPE = (8, 64)  # no padding and few rows, so that only compiling is on trial
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from typing import Any
 
 import torch
 
@@ -33,14 +32,16 @@ def _histogram(values: torch.Tensor, octaves: tuple[int, int]) -> torch.Tensor:
     """Of the positive values. The end bins take whatever lies beyond them."""
     count = octaves[1] - octaves[0]
     bins = (values.log2() - octaves[0]).floor().clamp(0, count - 1)
-    return torch.bincount(bins.where(values > 0, count).long().flatten(), minlength=count + 1)[:count]
+    return torch.histc(bins.where(values > 0, -1.0), count, 0, count).long()
 
 
 class Tally:
     def __init__(self, dtype: torch.dtype, rows: int, width: int, device: torch.device) -> None:
         self.dtype, self.rows, self.width = dtype, rows, width
-        self.sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.tensor(0, device=device))
-        self.maxima: dict[str, torch.Tensor] = defaultdict(lambda: torch.tensor(0.0, device=device))
+        zero = torch.zeros((), dtype=torch.float64, device=device)
+        self.sums: dict[str, torch.Tensor] = defaultdict(lambda: zero)
+        self.maxima: dict[str, torch.Tensor] = defaultdict(lambda: zero)
+        self.bins = {"absolute": zero.long(), "spacings": zero.long()}
         self.tile_shape = min(TILES[0], max(rows, 1)), min(TILES[1], width)
         self.tiles = torch.zeros(2, *self.tile_shape, dtype=torch.float64, device=device)
 
@@ -80,15 +81,15 @@ class Tally:
         }
         for name, values in sums.items():
             self.sums[name] = self.sums[name] + values.sum()
-        self.sums["absolute"] = self.sums["absolute"] + _histogram(error, ABSOLUTE_OCTAVES)
-        self.sums["spacings"] = self.sums["spacings"] + _histogram(kept(error / gap), SPACING_OCTAVES)
+        self.bins["absolute"] = self.bins["absolute"] + _histogram(error, ABSOLUTE_OCTAVES)
+        self.bins["spacings"] = self.bins["spacings"] + _histogram(kept(error / gap), SPACING_OCTAVES)
         maxima = {
             "abs": error,
             "atol": error - DEFAULT_RTOL[self.dtype] * true.abs(),
             "rtol": ((error - DEFAULT_ATOL) / true.abs()).where(error > DEFAULT_ATOL, 0.0),
         }
         for name, values in maxima.items():
-            self.maxima[name] = self.maxima[name].double().maximum(values.max())
+            self.maxima[name] = self.maxima[name].maximum(values.max())
         self._add_to_tiles(torch.stack([sums["error²"], sums["gap²"]]).view(2, -1, self.width), first_row)
 
     def _add_to_tiles(self, squares: torch.Tensor, first_row: int) -> None:
@@ -102,8 +103,9 @@ class Tally:
         elements = self.rows * self.width
         if not elements:
             return Figures("ok")
-        total: dict[str, Any] = {name: value.tolist() for name, value in self.sums.items()}
-        count, nan, inf, far_off = total["usable"], total["nan"], total["inf"], total["far_off"]
+        total = dict(zip(self.sums, torch.stack(list(self.sums.values())).tolist(), strict=True))
+        largest = dict(zip(self.maxima, torch.stack(list(self.maxima.values())).tolist(), strict=True))
+        count, nan, inf, far_off = (int(total[name]) for name in ("usable", "nan", "inf", "far_off"))
         if not total["judged"]:
             return Figures("skipped", "the true result is undefined or out of range", elements=elements)
         non_finite = f"{nan + inf} of {elements} elements are NaN or infinite"
@@ -134,22 +136,24 @@ class Tally:
         return Figures(
             verdict="wrong" if detail else "ok",
             detail=detail,
-            max_abs=self.maxima["abs"].item(),
+            max_abs=largest["abs"],
             mean_abs=total["abs"] / count,
             error_ratio=error_ratio,
             yardstick_ratio=ratio(total["yardstick²"]),
             limit_ratio=limit,
             limit_rms=limit * floor / math.sqrt(count),
             far_off=far_off,
-            exact=total["exact"],
+            exact=int(total["exact"]),
             nan=nan,
             inf=inf,
             elements=elements,
-            atol=self.maxima["atol"].item(),
-            rtol=self.maxima["rtol"].item(),
+            atol=largest["atol"],
+            rtol=largest["rtol"],
             mean=mean,
             std=math.sqrt(max(total["got²"] / count - mean**2, 0.0)),
             distribution=Distribution(
-                tuple(total["absolute"]), tuple(total["spacings"]), tuple(map(tuple, tiles))
+                tuple(self.bins["absolute"].tolist()),
+                tuple(self.bins["spacings"].tolist()),
+                tuple(map(tuple, tiles)),
             ),
         )

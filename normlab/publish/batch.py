@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -220,16 +220,21 @@ def selected(runs: list[Run], only: list[str]) -> list[Run]:
     return [run for run in runs if run.name in picked or not only]
 
 
+def _typed(text: str) -> Any:
+    """For a parameter of the user's own: a number or a truth value where it reads as one."""
+    with suppress(yaml.YAMLError):
+        if isinstance(value := yaml.safe_load(text), int | float | list):
+            return value
+    return text
+
+
 def overridden(runs: list[Run], overrides: dict[str, str]) -> list[Run]:
     """Each override goes to the notebooks that have such a parameter."""
     declared = {
         notebook: declared_parameters(notebook) for notebook in dict.fromkeys(run.notebook for run in runs)
     }
     refuse_unknown(overrides, {name: None for names in declared.values() for name in names})
-    given = {
-        name: parse(name, text) if name in PARSERS else yaml.safe_load(text)
-        for name, text in overrides.items()
-    }
+    given = {name: parse(name, text) if name in PARSERS else _typed(text) for name, text in overrides.items()}
     changed = []
     for run in runs:
         parameters = run.parameters | {

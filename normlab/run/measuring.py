@@ -17,6 +17,8 @@ from .adapting import Subject, adapt
 from .calling import Call, call_once
 from .internals.compiler import Compilation, compiling
 
+CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")  # their third call is the first from the graph
+
 
 def inputs_for(subject: Subject, inputs: Inputs) -> Inputs:
     """A target without a weight or a bias is judged as one with weight 1 or bias 0."""
@@ -95,7 +97,7 @@ def measure(target: Any, case: Case, device: str) -> tuple[Measurement, Inputs, 
             recorded = shown if compiled else first
         over_nan = [first]
         suspect = has_nan and any(_follows_poison(over_nan, shown, name) for name in first.outputs)
-        if suspect or case.mode == "reduce-overhead":  # there, the third call is the first pure replay
+        if suspect or case.mode in CUDA_GRAPH_MODES:
             over_nan.append(call("nan"))
         evidence = _evidence(recorded, [*over_nan, shown], compilation, compiled)
 

@@ -54,4 +54,5 @@ def hardware(environment: dict[str, Any]) -> str:
     """One line that names where figures come from."""
     device = environment["device"]
     where = f"CPU run ({environment['processor']}; Triton kernels interpreted)" if device == "cpu" else device
-    return f"{where}, torch {environment['torch']}, Triton {environment['triton']}"
+    liger = f", liger is Liger {environment['liger']}" if "liger" in environment else ""
+    return f"{where}, torch {environment['torch']}, Triton {environment['triton']}{liger}"

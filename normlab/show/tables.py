@@ -41,6 +41,11 @@ def verdicts(frame: pd.DataFrame) -> pd.DataFrame:
     return table.loc[:, (table != "").any()]
 
 
+def _launches(names: tuple[str, ...]) -> tuple[str, ...]:
+    own = tuple(name for name in names if not re.match(r"triton_[a-z]{3}_fused", name))
+    return own if own == names else (*own, f"{len(names) - len(own)} of Inductor's own")
+
+
 def evidence(measurements: Iterable[Measurement]) -> pd.DataFrame:
     rows = []
     for seen in measurements:
@@ -55,8 +60,8 @@ def evidence(measurements: Iterable[Measurement]) -> pd.DataFrame:
             {key: case_record(seen.case)[key] for key in _ALWAYS}
             | {
                 "y": seen.tensors["y"].verdict,
-                "forward launches": found.forward_launches,
-                "backward launches": found.backward_launches if seen.case.backward else "",
+                "forward launches": _launches(found.forward_launches),
+                "backward launches": _launches(found.backward_launches) if seen.case.backward else "",
                 "analysis failed at": tuple(failure.location for failure in found.analysis_failures),
                 "float scalars": tuple(sorted(floats)),
                 "graph breaks": found.graph_breaks,

@@ -4,6 +4,8 @@ import itertools
 
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 
 calls = itertools.count()
 
@@ -215,3 +217,17 @@ unexplained_dx = _with_gradients(lambda dx, dw, db, _: (dx * 1.5, _rows(dw).sum(
 
 def two_faults(x, weight, bias, eps):
     return _norm(_dense(x), weight.float() + 1, bias, eps)
+
+
+@triton.jit
+def _copy_rows(X, Y, width, BLOCK: tl.constexpr):
+    offsets = tl.program_id(0) * width + tl.arange(0, BLOCK)
+    inside = (tl.arange(0, BLOCK) < width) & (offsets >= 0)  # so that a wrapped offset does not crash
+    tl.store(Y + offsets, tl.load(X + offsets, inside), inside)
+
+
+def offsets_in_32_bits(x, weight, bias, eps):
+    normalised, width = F.layer_norm(x, weight.shape, weight, bias, eps).contiguous(), x.shape[-1]
+    y = torch.empty_like(normalised)
+    _copy_rows[(x.numel() // width,)](normalised, y, width, _block(width))
+    return y

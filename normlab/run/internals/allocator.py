@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from .patching import replaced
+
 _guards: Any = torch._C._dynamo.guards
 _RAW = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
 _fill: list[Callable[[torch.Tensor], None]] = []  # empty, or the one function in force
@@ -45,18 +47,12 @@ def _empty(size: Sequence[int], memory_format: Any = None, **options: Any) -> to
     return _empty_strided(size, stride, **options)
 
 
-@functools.cache
-def _hook_inductor() -> None:
-    """Generated programs skip the dispatcher. They bind these functions when they are loaded."""
-    for device in _RAW:
-        setattr(_guards, f"_empty_strided_{device}", functools.partial(_allocate, device))
-
-
 @contextmanager
 def filling(device: str, fill: Callable[[torch.Tensor], None]) -> Iterator[None]:
     """Calls `fill` on the bytes of each tensor that is allocated uninitialised on `device`."""
-    _hook_inductor()
-    with torch.library._scoped_library("aten", "IMPL") as library:
+    # Generated programs skip the dispatcher. They bind this function when they are loaded, and keep it.
+    direct = replaced(_guards, f"_empty_strided_{device}", functools.partial(_allocate, device))
+    with direct, torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the notice that a kernel is overridden
             # Dynamo would otherwise try to compile the hooks when they run inside a compiled call.

@@ -1,5 +1,6 @@
 """Compiles in a given mode, from cold, and keeps what the compiler did."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import torch._dynamo
 import torch._functorch.config
 import torch._inductor.config
 from torch._dynamo.utils import counters
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.graph import GraphLowering
 from triton.compiler.errors import CompilationError
@@ -53,6 +55,7 @@ def compiling(function: Callable[..., Any], mode: str) -> Iterator[tuple[Callabl
         yield function, Compilation(analysis.Analyses())
         return
     torch._dynamo.reset()
+    PyCodeCache.cache_clear()  # a program that was loaded without the poison would never get it
     counters.clear()
     define = PythonWrapperCodegen.define_user_defined_triton_kernel
 
@@ -65,6 +68,9 @@ def compiling(function: Callable[..., Any], mode: str) -> Iterator[tuple[Callabl
         return definition
 
     with ExitStack() as stack:
+        # Up to torch 2.9, collecting a swallowed exception's frames can clear a FakeTensor that is in use.
+        gc.disable()
+        stack.callback(gc.enable)
         seen = Compilation(stack.enter_context(analysis.watching(settings.fallback)))
         stack.enter_context(replaced(GraphLowering, "save_output_code", seen.programs.append))
         stack.enter_context(

@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
+
+# It keeps tl.minimum and others from when it is first imported, so that must not be during a launch.
+import triton.compiler.code_generator  # noqa: F401
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder

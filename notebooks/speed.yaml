@@ -1,0 +1,15 @@
+# The full comparison of speed. It needs a GPU. Add -p tuned true for tuned Inductor, and many more minutes.
+notebooks:
+  - notebook: 05_performance
+    parameters:
+      modes: eager, compiled
+  - notebook: 05_performance
+    name: 05_other_dtypes
+    parameters:
+      dtypes: fp16, fp32
+      peers: none
+  - notebook: 05_performance
+    name: 05_other_widths
+    parameters:
+      widths: 1000, 1001, 1600, 2560, 4097, 7168, 50257
+      peers: torch

@@ -87,6 +87,17 @@ def test_bf16_arithmetic_equals_torchs(device):
     assert torch.equal(z, torch.where(x < y, x * y, x - y))
 
 
+@triton.jit
+def _count(COUNTS, BLOCK: tl.constexpr):
+    tl.atomic_add(COUNTS + tl.arange(0, BLOCK) % 2, tl.full((BLOCK,), 1, tl.bfloat16))
+
+
+def test_bf16_atomics_round_at_each_step(device):
+    counts = torch.tensor([0, 250], device=device, dtype=torch.bfloat16)
+    _count[(2,)](counts, 16)
+    assert counts.tolist() == [16, 256]  # 256 + 1 rounds back to 256
+
+
 def test_a_launch_leaves_the_language_as_it_was(device):
     before = [dict(vars(owner)) for owner in (tl, tl.core, tl.tensor)]
     x = torch.ones(16, device=device)

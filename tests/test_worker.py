@@ -45,6 +45,21 @@ def test_a_target_that_runs_on_nothing_is_exit_2(capsys):
     assert "ran on no case: ValueError" in capsys.readouterr().err
 
 
+def test_a_backward_that_runs_on_nothing_is_no_pass(capsys):
+    arguments = ["check", target("hostile", "backward_raises"), "--dtypes", "fp16", "--modes", "eager"]
+    assert cli(*arguments) == 2 and "No fault" not in capsys.readouterr().out
+    assert cli(*arguments, "--forward-only") == 0
+
+
+def test_the_usual_cuda_calls_work_anywhere_and_the_others_say_why_not(device):
+    asking = normlab.judge(
+        normlab.cases(target("correct", "asks_about_its_device"), "eager,compiled", shape=SMALL)
+    )
+    assert [seen.tensors["y"].verdict for seen in asking] == ["ok", "ok"]
+    y = normlab.judge(normlab.cases(target("hostile", "insists_on_cuda"), shape=SMALL)).one().tensors["y"]
+    assert ("assert x.is_cuda" in y.detail and "needs a GPU" in y.detail) == (device == "cpu")
+
+
 def test_refusing_one_dtype_is_exit_0():
     assert cli("check", target("hostile", "raises"), "--shape", SMALL, "--modes", "eager") == 0
 

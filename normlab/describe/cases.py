@@ -55,6 +55,7 @@ class Formula:
     gain_offset: float = 0.0
     ignore_weight: bool = False
     ignore_bias: bool = False
+    eps_as_floor: bool = False
     mean_dtype: str | None = None
     rstd_dtype: str | None = None
 

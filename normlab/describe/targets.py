@@ -43,6 +43,8 @@ def parse_target(text: str) -> str:
     compact = text.lower().replace(" ", "")
     if compact in _BUILT_IN or is_liger(compact):
         return compact
+    if text.endswith(".py"):
+        raise UsageError(f"name the function or class in the file too, as in {public_path(text)}:layer_norm")
     place, name = locate(text)
     if place.endswith(".py") and re.fullmatch(_DOTTED, name):
         file = Path(place).expanduser()

@@ -35,6 +35,8 @@ def _y(formula: Formula, case: Case, tensors: dict[str, np.ndarray]) -> np.ndarr
     centred = x - x.mean(-1, keepdims=True) * ((case.op == "layer_norm") != formula.swap_centring)
     variance = (centred**2).sum(-1, keepdims=True) / (case.width - formula.unbiased)
     spread = variance**0.5 + eps if formula.eps_outside else (variance + eps) ** 0.5
+    if formula.eps_as_floor:
+        spread = np.maximum(variance, eps) ** 0.5
     gain = 1 if formula.ignore_weight else tensors["weight"] + formula.gain_offset
     return centred / spread * gain + tensors["bias"] * (not formula.ignore_bias)
 
@@ -42,8 +44,8 @@ def _y(formula: Formula, case: Case, tensors: dict[str, np.ndarray]) -> np.ndarr
 def _candidates() -> Iterator[Formula]:
     """Those with the fewest departures first."""
     either = (False, True)
-    options = itertools.product(either, either, (None, *COMMON_EPS), either, (0.0, 1.0), either, either)
-    formulas = [Formula(*option) for option in options]
+    options = itertools.product(either, either, (None, *COMMON_EPS), either, (0.0, 1.0), *[either] * 3)
+    formulas = [Formula(*option) for option in options]  # type: ignore[arg-type]
     yield from sorted(
         formulas, key=lambda f: sum(getattr(f, item.name) != item.default for item in fields(f))
     )
@@ -57,6 +59,7 @@ def in_words(formula: Formula, case: Case) -> str:
         (formula.eps == 0, "eps ignored"),
         (formula.eps, f"eps fixed at {formula.eps or 0:g}"),
         (formula.eps_outside, "eps outside the root"),
+        (formula.eps_as_floor, "eps as a floor for the variance"),
         (formula.gain_offset, "a gain of 1 + weight"),
         (formula.ignore_weight, "the weight ignored"),
         (formula.ignore_bias, "the bias ignored"),

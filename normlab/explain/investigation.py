@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from normlab.describe.cases import Case, Formula, Recipe
+from normlab.describe.cases import Case, Formula, Recipe, shape_text
 from normlab.describe.measurement import Measurement
 from normlab.run.lab import Lab
 from normlab.run.process import JobFailed
@@ -64,6 +64,12 @@ def _as_an_example(seen: Measurement) -> tuple[bool, bool, int]:
     return not _is_clear(seen), seen.case.width < 3 or not seen.case.rows, seen.case.elements
 
 
+def _clue(failure: Measurement, bench: Bench) -> str:
+    plain = bench.base.but(dtype=failure.case.dtype)
+    outcome = "passes" if bench.passes(plain, failure.faulty) else "fails too"
+    return f"No experiment singled out a cause. Normal input of shape {shape_text(plain.shape)} {outcome}."
+
+
 def _finding(detector: Any, failures: list[tuple[Measurement, str]], bench: Bench) -> Finding:
     def still_fails(case: Case) -> bool:
         seen = bench.run(case)
@@ -74,15 +80,13 @@ def _finding(detector: Any, failures: list[tuple[Measurement, str]], bench: Benc
     # State is spoiled by whatever ran before, and every further crash costs a worker.
     is_fragile = detector is unrepeatable or failure.having("crashed") or failure.case.elements > 2**27
     smallest = failure if is_fragile else bench.run(shrink(failure.case, still_fails))
-    shown = _explanation(detector, smallest, bench) if detector else "No experiment singled out a cause."
+    shown = _explanation(detector, smallest, bench) if detector else _clue(smallest, bench)
     others = [
-        seen
-        for _, seen in failures
-        if seen != shown and seen.startswith(("A dense", "It happens", "The call"))
+        seen for _, seen in failures if seen != shown and seen.startswith(("A dense", "It needs", "The call"))
     ]
     opening = symptom(smallest) if smallest.faulty or smallest.having("raised") else f"With {smallest.case}:"
     summary = " ".join(
-        [opening, shown or failures[0][1], *(f"Elsewhere: {seen}" for seen in dict.fromkeys(others))]
+        [opening, shown or failures[0][1], *(f"In another case: {seen}" for seen in dict.fromkeys(others))]
     )
     return Finding.of(detector.KIND if detector else UNEXPLAINED, summary, smallest.case, count=len(failures))
 
@@ -108,6 +112,8 @@ def _eager_findings(measurements: list[Measurement], bench: Bench) -> list[Findi
         if seen.case == bench.base
         for name in seen.faulty
     }
+    if bench.base.formula != Formula():  # its backward is seldom the exact derivative of its own formula
+        accounted |= {"dx", "dw"}
     if unexplained := [each for each in unexplained if not set(each[0].faulty) <= accounted]:
         by_cause[None] = unexplained
     findings = [_finding(detector, failures, bench) for detector, failures in by_cause.items() if failures]
@@ -162,7 +168,11 @@ def _bench_for(lab: Lab, eager: list[Measurement], huge: bool, on_run: Callable[
     own_width = base.but(shape=(PROBE_SHAPE[0], working[0].width))
     choices = [each.but(dtype=dtype) for each in (base, own_width) for dtype in ("fp32", dtypes[-1])]
     return Bench(
-        lab, next((case for case in choices if lab.measure(case).ran), working[0]), dtypes, huge, on_run
+        lab,
+        next((case for case in choices if lab.measure(case.but(repeat=True)).ran), working[0]),
+        dtypes,
+        huge,
+        on_run,
     )
 
 

@@ -37,7 +37,8 @@ def reference(rows: Inputs, case: Case) -> dict[str, Expected]:
 
     mean = x.mean(-1, keepdim=True) * centred  # (R, 1)
     variance = (x - mean).square().sum(-1, keepdim=True) / n  # (R, 1)
-    root = (variance if formula.eps_outside else variance + eps).sqrt()  # (R, 1)
+    guarded = variance.clamp_min(eps) if formula.eps_as_floor else variance + eps * (not formula.eps_outside)
+    root = guarded.sqrt()  # (R, 1)
     rstd = _stored_as(1 / (root + eps * formula.eps_outside), formula.rstd_dtype)  # (R, 1)
     x_hat = (x - _stored_as(mean, formula.mean_dtype)) * rstd  # (R, N)
     y = x_hat * w + b  # (R, N)
@@ -47,6 +48,8 @@ def reference(rows: Inputs, case: Case) -> dict[str, Expected]:
     through_variance = (g * x_hat).sum(-1, keepdim=True) / n  # (R, 1)
     if formula.eps_outside:
         through_variance = through_variance / (root * rstd)
+    if formula.eps_as_floor:
+        through_variance = through_variance * (variance > eps)
     dx = rstd * (g - through_mean - x_hat * through_variance)  # (R, N)
     dw = (dy * x_hat).sum(0)  # (N,)
     db = dy.sum(0)  # (N,)

@@ -32,6 +32,7 @@ def _parser() -> _Parser:
     check.add_argument(
         "--modes", default=",".join(DEFAULT_MODES), help=f"from {', '.join(MODES)}; default: %(default)s"
     )
+    check.add_argument("--forward-only", dest="backward", action="store_false", help="judge y alone")
     check.add_argument("--eps", default="1e-5", help="default: %(default)s")
     check.add_argument("--seed", default="42", help="default: %(default)s")
     check.add_argument("--input", metavar="FILE", help="activations (.safetensors, .pt or .npy), or gpt2")

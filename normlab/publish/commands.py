@@ -27,7 +27,7 @@ def check(arguments: Namespace) -> int:
     ):
         raise UsageError(f"--json: {arguments.json} cannot be written; name a file in a folder that exists")
     options = {name: getattr(arguments, name) for name in ("op", "dtypes", "shape", "modes", "eps", "seed")}
-    options |= {name: getattr(arguments, name) for name in ("layer", "huge", "timeout")}
+    options |= {name: getattr(arguments, name) for name in ("layer", "huge", "timeout", "backward")}
     results = experiments.check(arguments.target, input_file=arguments.input, **options)
     print(f"{hardware(results.environment)}\n\n{results!r}")
     if arguments.json:
@@ -41,9 +41,8 @@ def check(arguments: Namespace) -> int:
                 )
     elif any(finding.script for finding in results.faults):
         print("Add --scripts DIR to save a script that reproduces each fault.")
-    if not any(seen.ran for seen in results):
-        reason = display.printable(results.measurements[0].tensors["y"].detail)
-        raise UsageError(f"the target ran on no case: {reason}")
+    if results.unchecked and not (results.faults and any(seen.ran for seen in results)):
+        raise UsageError(display.printable(results.unchecked))
     return 1 if results.faults else 0
 
 

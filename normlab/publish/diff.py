@@ -7,7 +7,6 @@ from typing import Any
 
 from normlab.describe.errors import UsageError
 from normlab.describe.measurement import FAULTY
-from normlab.describe.targets import is_liger
 from normlab.show.display import cell_text
 from normlab.show.records import CASE_KEYS
 
@@ -40,10 +39,9 @@ class Change:
     is_regression: bool = False
 
 
-def _keyed(content: dict[str, Any], part: str, any_liger: bool) -> Rows:
+def _keyed(content: dict[str, Any], part: str, renamed: dict[str, str]) -> Rows:
     def key(row: dict[str, Any]) -> tuple[str, ...]:
-        values = [str(row.get(name)) for name in _KEYS[part]]
-        return tuple("liger" if any_liger and is_liger(value) else value for value in values)
+        return tuple(renamed.get(value, value) for value in (str(row.get(name)) for name in _KEYS[part]))
 
     return {key(row): row for row in content.get(part, [])}
 
@@ -76,20 +74,18 @@ def _changed_row(part: str, was: dict[str, Any], now: dict[str, Any]) -> Iterato
 
 
 def _changed_run(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
-    # With one Liger on each side, the upgrade is of Liger itself, so its rows are compared.
-    ligers = [
-        {row.get("target") for row in side["measurements"] if is_liger(str(row.get("target")))}
-        for side in (old, new)
-    ]
-    any_liger = all(len(side) == 1 for side in ligers)
-    if any_liger and ligers[0] != ligers[1]:
-        yield Change("Environment", f"target: {ligers[0].pop()} -> {ligers[1].pop()}")
+    # Where one target took another's place, as in an upgrade of Liger, the two are compared.
+    before, after = ({str(row.get("target")) for row in side["measurements"]} for side in (old, new))
+    gone, come = before - after, after - before
+    renamed = {gone.pop(): come.pop()} if len(gone) == len(come) == 1 else {}
+    for old_name, new_name in renamed.items():
+        yield Change("Environment", f"target: {old_name} -> {new_name}")
     stacks = old.get("environment", {}), new.get("environment", {})
     for key in dict.fromkeys([*stacks[0], *stacks[1]]):
         if key != "memory_bytes" and stacks[0].get(key) != stacks[1].get(key):
             yield Change("Environment", f"{key}: {stacks[0].get(key)} -> {stacks[1].get(key)}")
     for part in _KEYS:
-        was, now = _keyed(old, part, any_liger), _keyed(new, part, any_liger)
+        was, now = _keyed(old, part, renamed), _keyed(new, part, {})
         if part == "findings":
             for key in (key for key in was | now if key not in was or key not in now):
                 row = (was | now)[key]

@@ -133,7 +133,7 @@ def adapt(target: Any, case: Case, like: torch.Tensor) -> Subject:
         return _from_module_class(target, case, like)
     if not callable(target) or isinstance(target, nn.Module) or hasattr(target, "warmup"):
         raise UsageError(
-            f"the target is a {type(target).__name__}; name a module class that takes the width, "
+            f"the target is of type {type(target).__name__}; name a module class that takes the width, "
             "or a function of (x, weight, bias, eps)"
         )
     return _from_function(target, case)

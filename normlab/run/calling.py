@@ -1,5 +1,6 @@
 """One call of a target, forward and backward, over memory with known content."""
 
+import re
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -18,6 +19,11 @@ from .adapting import Subject
 from .internals import launches
 
 _NOT_THE_TARGET = ("/normlab/run/", "/torch/", "/triton/", "/numpy/", "contextlib.py", "<", "torchinductor")
+_NO_BACKWARD = re.compile(
+    r"no autograd formula|no backward|(backward|derivative).* not (implemented|supported)"
+    r"|(inference|forward).only",
+    re.IGNORECASE,
+)
 _FATAL = (
     "illegal memory access",
     "misaligned address",
@@ -46,6 +52,10 @@ def failure(error: BaseException) -> Figures:
         error = error.__cause__
     text = getattr(error, "error_message", None) or str(error)
     message = " ".join(text[:2000].strip().partition("\n\n")[0].splitlines()[:3])
+    line = own[-1].line or "" if own else ""
+    message = message or line  # a bare assert says nothing itself
+    if not torch.cuda.is_available() and re.search("cuda|nvidia", f"{message} {line}", re.IGNORECASE):
+        place += ". That line needs a GPU; to check it on a CPU, use x.device and drop tests of is_cuda"
     verdict = "crashed" if any(sign in text for sign in _FATAL) else "raised"
     return Figures(verdict, scrub(f"{type(error).__name__}: {message}")[:400] + place)
 
@@ -59,7 +69,7 @@ def _backward(y: torch.Tensor, leaves: dict[str, torch.Tensor], dy: torch.Tensor
     try:
         gradients = torch.autograd.grad(y, list(leaves.values()), dy, allow_unused=True)
     except Exception as error:
-        undefined = isinstance(error, NotImplementedError) or "no autograd formula" in str(error)
+        undefined = isinstance(error, NotImplementedError) or _NO_BACKWARD.search(str(error))
         call.absent |= dict.fromkeys(leaves, no_backward if undefined else failure(error))
         return
     for name, gradient in zip(leaves, gradients, strict=True):

@@ -51,10 +51,18 @@ class Results:
             raise UsageError(f"{len(found)} cases match {wanted}; name fields that pick exactly one")
         return found[0]
 
+    @property
+    def unchecked(self) -> str:
+        """Why there is no verdict on the target as a whole, if there is none."""
+        working = [seen for seen in self if seen.ran]
+        if not working:
+            return f"The target ran on no case: {self.measurements[0].tensors['y'].detail}."
+        if all("dx" in seen.having("raised") for seen in working):
+            return f"The backward ran on no case: {working[0].tensors['dx'].detail}."
+        return ""
+
     def headline(self) -> str:
         """The faults in a sentence or two."""
-        if not any(seen.ran for seen in self):
-            return f"Nothing ran: {self.measurements[0].tensors['y'].detail}."
         told = [
             f"{finding.kind}{f' at {finding.location}' if finding.location else ''}. {finding.summary}"
             for finding in self.faults
@@ -62,7 +70,9 @@ class Results:
         failing = sum(bool(seen.faulty) for seen in self)
         if not told and failing:
             return f"{failing} of {len(self.measurements)} cases are faulty; check names the cause."
-        return " ".join(f"Fault: {text}" for text in told) or "No fault was found."
+        return (
+            " ".join([*(f"Fault: {text}" for text in told), self.unchecked]).strip() or "No fault was found."
+        )
 
     def verdicts(self) -> display.Shown:
         return display.table(tables.verdicts(self.table))
@@ -78,8 +88,8 @@ class Results:
             ]
             text = f"{len(self.probes) - len(skipped)} small probes ran as well."
             text += "".join(f" Skipped: {reason}." for reason in dict.fromkeys(skipped))
-            if not self.faults:
-                text = f"No fault was found. {text}"
+            if self.unchecked or not self.faults:
+                text = f"{self.headline() if not self.faults else self.unchecked} {text}"
             parts.append(display.paragraph(text))
         return display.joined(parts)
 

@@ -87,3 +87,9 @@ def welford_without_bias_or_backward(x, weight, eps):
     tall = max(1, 2048 // block)
     _welford[(triton.cdiv(rows, tall),)](x, weight.contiguous(), y, rows, width, eps, ROWS=tall, BLOCK=block)
     return y
+
+
+def asks_about_its_device(x, weight, eps):
+    assert torch.cuda.get_device_properties(x.device).multi_processor_count > 0
+    with torch.cuda.device(x.device):
+        return welford_without_bias_or_backward(x, weight, eps)

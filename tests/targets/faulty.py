@@ -179,6 +179,17 @@ def other_convention_eps_fixed(x, weight, bias, eps):
     return _norm(x, weight, bias, 1e-5)
 
 
+def other_convention_eps_as_floor(x, weight, bias, eps):
+    return _norm(x, weight, bias, 0, variance=lambda _, c: c.square().mean(-1, True).clamp_min(eps))
+
+
+def other_convention_in_forward_only(x, weight, bias, eps):
+    y = _norm(x.float(), weight, bias, eps)
+    return (other_convention_eps_outside(x.float(), weight, bias, eps).detach() + (y - y.detach())).to(
+        x.dtype
+    )
+
+
 def other_convention_rms(x, weight, bias, eps):
     return _norm(x, weight, bias, eps, mean=lambda wide: 0)
 
@@ -200,6 +211,16 @@ unrepeatable_accumulator = _with_gradients(
         _rows(db).sum(0),
     )
 )
+
+
+_tuned = set()
+
+
+def unrepeatable_autotuning_residue(x, weight, bias, eps):
+    key = x.shape[-1], x.dtype
+    launches = 1 if key in _tuned else 3
+    _tuned.add(key)
+    return _norm(x, weight, bias, eps) * launches
 
 
 def unexplained_scaled(x, weight, bias, eps):

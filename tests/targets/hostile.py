@@ -49,3 +49,17 @@ wrong_shape = _in_fp16(lambda y: y[..., 1:])
 wrong_dtype = _in_fp16(lambda y: y.float())
 returns_nothing = _in_fp16(lambda y: None)
 computes_nan = _in_fp16(lambda y: y * torch.nan)
+
+
+def _raise_in_backward(y):
+    if y.requires_grad:
+        y.register_hook(_raise)
+    return y
+
+
+backward_raises = _in_fp16(_raise_in_backward)
+
+
+def insists_on_cuda(x, weight, bias, eps):
+    assert x.is_cuda
+    return F.layer_norm(x, weight.shape, weight, bias, eps)

@@ -37,5 +37,5 @@ def explain(failure: Measurement, bench: Bench) -> str | None:
     ]
     for present, edge, without in edges:
         if present and failure.faulty and bench.cures(failure, **without):
-            return f"It happens only with {edge}."
+            return f"It needs {edge}, and is gone without."
     return None

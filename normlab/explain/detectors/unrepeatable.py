@@ -15,7 +15,9 @@ KIND = Kind(
 
 
 def probes(bench: Bench) -> list[Case]:
-    return [bench.base.but(seed=bench.base.seed + step, repeat=True) for step in (1, 2)]
+    again = bench.base.but(repeat=True)
+    # Other values at a known shape find a stale cache. A new shape makes an autotuner tune again.
+    return [again, again.but(seed=again.seed + 1), again.but(shape=(6, 4 * again.width))]
 
 
 def explain(failure: Measurement, bench: Bench) -> str | None:
@@ -25,12 +27,10 @@ def explain(failure: Measurement, bench: Bench) -> str | None:
     if not failure.case.input.layout and any(figures.unrepeatable for figures in failure.tensors.values()):
         return "The same call, made again, differs by more than rounding."
     # Importing anew is slow, and state would spoil plain input as well as any other.
-    plain = next((seen for case in probes(bench) if (seen := bench.run(case)).having("wrong")), None)
-    if plain is None:
-        return None
-    if any(figures.unrepeatable for figures in plain.tensors.values()):
+    plain = [seen for case in probes(bench) if (seen := bench.run(case)).having("wrong")]
+    if any(figures.unrepeatable for seen in plain for figures in seen.tensors.values()):
         return "A plain call, made again, differs by more than rounding."
-    if bench.cures(plain, fresh=True):
+    if plain and bench.cures(plain[0], fresh=True):
         return (
             "A freshly imported target gets plain input right, and one that has been called before does not."
         )

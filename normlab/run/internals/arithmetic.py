@@ -55,6 +55,28 @@ def _rounding_casts(cast: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
+def _with_bf16_atomics(atomic: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(builder: Any, operation: Any, pointers: Any, value: Any, mask: Any, *ordering: Any) -> Any:
+        if not _is_bf16(value) or operation != interpreter._ir.ATOMIC_OP.FADD:
+            return atomic(builder, operation, pointers, value, mask, *ordering)
+        before, waiting = (
+            np.zeros_like(value.data),
+            np.flatnonzero(np.broadcast_to(mask.data, value.data.shape)),
+        )
+        while waiting.size:  # lanes with the same address take turns
+            lanes = waiting[np.unique(pointers.data.flat[waiting], return_index=True)[1]]
+            addresses, every = pointers.data.flat[lanes], np.ones(len(lanes), dtype=bool)
+            old = interpreter._interpreter.load(addresses, every, before.flat[lanes], before.dtype)
+            total = builder.create_fadd(
+                *(TensorHandle(bits, tl.bfloat16) for bits in (old, value.data.flat[lanes]))
+            )
+            interpreter._interpreter.store(addresses, total.data, every)
+            before.flat[lanes], waiting = old, np.setdiff1d(waiting, lanes)
+        return TensorHandle(before, tl.bfloat16)
+
+    return apply
+
+
 def _fused_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     exact = a.data.astype(np.float64) * b.data + c.data
     return TensorHandle(exact.astype(c.data.dtype), c.dtype.scalar)
@@ -102,5 +124,6 @@ def install() -> None:
         setattr(builder, name, _through_fp32(getattr(builder, name)))
     for name in ("cast_impl", "create_fp_to_fp"):
         setattr(builder, name, _rounding_casts(getattr(builder, name)))
+    builder.create_atomic_rmw = _with_bf16_atomics(builder.create_atomic_rmw)
     builder.get_bf16 = lambda _, value: TensorHandle(round_to_bf16(np.array([value])), tl.bfloat16)
     ReduceOps.apply_impl = _reduce

@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from . import arithmetic, interpreter
+from . import arithmetic, cuda_stand_ins, interpreter
 
 
 class _StandInDriver:
@@ -80,6 +80,7 @@ def enable() -> None:
     torch.utils._triton.has_triton = lambda **_: True  # type: ignore[assignment]
     triton.runtime.driver.set_active(_StandInDriver())
     arithmetic.install()
+    cuda_stand_ins.install()
     JITFunction.run = torch.compiler.disable(_run_eagerly)  # after a graph break, Dynamo would trace it
 
     from torch._dynamo.device_interface import CpuInterface

@@ -1,6 +1,7 @@
 # The full comparison of speed. It needs a GPU. Add -p tuned true for tuned Inductor, and many more minutes.
 notebooks:
   - notebook: 05_performance
+    name: 05_bf16
     parameters:
       modes: eager, compiled
   - notebook: 05_performance

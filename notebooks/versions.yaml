@@ -4,4 +4,4 @@ notebooks:
     timeout: 14400
     parameters:
       liger_versions: all
-      torch_versions: ["2.8.0", "2.9", "2.10", "2.11", "2.12", "2.13", newest]
+      torch_versions: ["2.8.0", "2.9", "2.10", "2.11", "2.12", "2.13", "2.14", "2.15", newest]

@@ -2,11 +2,16 @@
 
 import json
 import signal
+import subprocess
+import sys
 
 import pytest
 
 import normlab
 from helpers import ROOT, cli, is_running, pid_written_to, start, wait_until, write_notebook
+from normlab.publish.batch import Run
+from normlab.publish.staleness import run_fingerprint
+from normlab.run.releases import published
 
 # What report.finish() leaves, without the seconds that a worker takes to start.
 FINISH = """
@@ -14,6 +19,7 @@ import json, os
 with open(os.environ["NORMLAB_DATA_FILE"], "w") as file:
     json.dump({"format": 1, "measurements": [], "findings": [], "conclusions": [f"size is {size}"]}, file)
 """
+STACK = dict.fromkeys(("device", "torch", "triton", "python"), "the same")
 
 
 def statuses(out):
@@ -76,6 +82,28 @@ def test_resume_failure_and_interruption_lose_nothing(tmp_path, capsys):
     assert "size is 1" not in (out / "a-1.html").read_text() and not (out / "a-1.json").exists()
 
 
+def test_a_new_release_puts_out_of_date_only_the_runs_that_would_take_it(tmp_path, monkeypatch):
+    wheels, index = tmp_path / "wheels", tmp_path / "index"
+    for version in ("0.6.2", "0.6.3"):
+        download = ["download", "--quiet", "--no-deps", "-d", wheels, f"liger-kernel=={version}"]
+        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+    for name, value in {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": index, "NORMLAB_CACHE": tmp_path}.items():
+        monkeypatch.setenv(name, str(value))
+    settings = ['liger_versions = "all"', 'liger_versions = "newest"', 'liger_versions = "0.6.2"']
+    runs = [
+        Run("run", write_notebook(tmp_path / f"{number}.ipynb", parameters=setting), {})
+        for number, setting in enumerate(settings)
+    ]
+    index.mkdir()
+    published.cache_clear()
+    fingerprints = []
+    for wheel in sorted(wheels.iterdir()):
+        wheel.rename(index / wheel.name)
+        fingerprints.append([run_fingerprint(run, STACK) for run in runs])
+        published.cache_clear()
+    assert [old != new for old, new in zip(*fingerprints, strict=True)] == [True, True, False]
+
+
 def test_a_folder_that_render_did_not_make_is_left_alone(tmp_path, capsys):
     (tmp_path / "index.html").write_text("mine")
     assert cli("render", "--out", tmp_path) == 2
@@ -89,6 +117,7 @@ def test_a_folder_that_render_did_not_make_is_left_alone(tmp_path, capsys):
         ("dtyps", "bf16", "did you mean dtypes"),
         ("shape", "0", "impossible"),
         ("op", "rms_norm", "has no rms_norm"),
+        ("liger_version", "9.9.9", "choose from"),
     ],
 )
 def test_a_bad_parameter_is_refused_before_any_work(tmp_path, capsys, name, value, words):
@@ -153,8 +182,13 @@ def test_the_committed_results_load():
     folders = [manifest.parent for manifest in (ROOT / "results").glob("*/normlab.json")]
     assert folders and all(set(statuses(folder).values()) == {"ok"} for folder in folders)
     assert all(cli("diff", folder, folder) == 0 for folder in folders)
-    frame = normlab.load(ROOT / "results" / "h100-torch2.11")
-    assert "H100" in frame.attrs["environment"]["device"]
-    assert set(frame.query("target == 'liger==0.6.2' and mode == 'replay' and tensor == 'y'").verdict) == {
-        "unwritten"
-    }
+    reproductions = list((ROOT / "results").glob("*/01_reproduce.json"))
+    assert reproductions
+    for frame in map(normlab.load, reproductions):
+        liger = frame.query("target == 'liger==0.6.2' and tensor == 'y'").groupby("mode").verdict.agg(set)
+        is_old = frame.attrs["environment"]["fallback"] == "old"
+        assert dict(liger) == {
+            "eager": {"ok"},
+            "replay": {"unwritten"},
+            "compiled": {"unwritten" if is_old else "ok"},
+        }

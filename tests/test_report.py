@@ -91,12 +91,13 @@ def test_an_output_that_looks_perfect_is_still_unwritten():
 
 
 def test_a_case_that_did_not_compile_does_not_count():
-    y = (
-        normlab.judge(normlab.cases(target("correct", "never_compiled"), "compiled", "fp32", SMALL))
-        .one()
-        .tensors["y"]
+    results = normlab.judge(
+        normlab.cases(target("correct", "never_compiled"), "eager,compiled", "fp32", SMALL)
     )
+    y = results.one(mode="compiled").tensors["y"]
     assert y.verdict == "skipped" and "nothing was compiled" in y.detail
+    assert results.headline() == "No fault was found. Nothing could be judged in mode compiled."
+    assert results.where(mode="eager").headline() == "No fault was found."
 
 
 def test_liger_0_5_3_counts_its_padding(tmp_path):

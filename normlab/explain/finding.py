@@ -12,6 +12,7 @@ class Kind:
     cause: str
     remedy: str
     severity: str = "fault"
+    names_a_place: bool = False  # such as an operand or an edge, of which a target may fail at several
 
 
 @dataclass(frozen=True)

@@ -81,14 +81,13 @@ def _finding(detector: Any, failures: list[tuple[Measurement, str]], bench: Benc
     is_fragile = detector is unrepeatable or failure.having("crashed") or failure.case.elements > 2**27
     smallest = failure if is_fragile else bench.run(shrink(failure.case, still_fails))
     shown = _explanation(detector, smallest, bench) if detector else _clue(smallest, bench)
-    others = [
-        seen for _, seen in failures if seen != shown and seen.startswith(("A dense", "It needs", "The call"))
-    ]
+    kind = detector.KIND if detector else UNEXPLAINED
+    others = [seen for _, seen in failures if seen != shown and kind.names_a_place]
     opening = symptom(smallest) if smallest.faulty or smallest.having("raised") else f"With {smallest.case}:"
     summary = " ".join(
         [opening, shown or failures[0][1], *(f"In another case: {seen}" for seen in dict.fromkeys(others))]
     )
-    return Finding.of(detector.KIND if detector else UNEXPLAINED, summary, smallest.case, count=len(failures))
+    return Finding.of(kind, summary, smallest.case, count=len(failures))
 
 
 def _eager_findings(measurements: list[Measurement], bench: Bench) -> list[Finding]:

@@ -1,8 +1,6 @@
 """Renders a batch into a results folder."""
 
 import base64
-import hashlib
-import os
 import time
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,37 +9,15 @@ from typing import Any
 import nbformat
 from tqdm import tqdm
 
-from normlab.describe.parameters import parse
 from normlab.describe.privacy import scrub
-from normlab.describe.targets import fingerprint, is_liger, own_fingerprint
 from normlab.run.lab import Lab
-from normlab.run.releases import provide_liger
 from normlab.show.records import strict
 
 from . import data, pages
-from .batch import Run, declared_parameters
+from .batch import Run
 from .execution import execute
 from .folder import Folder, default_name, refuse_foreign
-
-
-def _targets(parameters: dict[str, Any]) -> list[str]:
-    names = ("target", "targets")
-    return [target for name in names if parameters.get(name) for target in parse("targets", parameters[name])]
-
-
-def _fingerprint(run: Run, environment: dict[str, Any]) -> str:
-    """Covers all that could change the run's results."""
-    effective = declared_parameters(run.notebook) | run.parameters
-    targets = [*_targets(effective), "triton", "layernorm_specimens:all"]
-    sources = [
-        provide_liger(each, use_installed=True)[0] if is_liger(each) else fingerprint(each)
-        for each in targets
-    ]
-    if file := parse("input_file", effective.get("input_file")):
-        sources.append(f"{os.stat(file).st_size} {os.stat(file).st_mtime_ns}")
-    stack = [environment[key] for key in ("device", "torch", "triton", "python")]
-    content = run.notebook.read_bytes(), sorted(effective.items()), sources, stack, own_fingerprint()
-    return hashlib.sha256(repr(content).encode()).hexdigest()[:24]
+from .staleness import run_fingerprint
 
 
 def _render_one(run: Run, record: dict[str, Any], staging: Path) -> dict[str, Any]:
@@ -83,7 +59,7 @@ def render(
     records: dict[str, dict[str, Any]] = {
         run.name: {"name": run.name, "title": run.name, "status": "not run", "command": scrub(command)}
         | {"parameters": strict(run.parameters), "environment": environment}
-        | {"fingerprint": _fingerprint(run, environment)}
+        | {"fingerprint": run_fingerprint(run, environment)}
         for run in runs
     }
     due = [

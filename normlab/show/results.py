@@ -1,4 +1,4 @@
-"""What `run` and `check` give back."""
+"""What `judge` and `check` give back."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ import pandas as pd
 
 from normlab.describe.errors import UsageError
 from normlab.describe.measurement import Measurement
-from normlab.explain.finding import Finding
+from normlab.explain.finding import Finding, listed
 
 from . import display, tables
 from .records import case_record, finding_record, measurement_records
@@ -61,6 +61,12 @@ class Results:
             return f"The backward ran on no case: {working[0].tensors['dx'].detail}."
         return ""
 
+    def _gaps(self) -> str:
+        """What an all-clear does not cover."""
+        judged = {seen.case.mode for seen in self if seen.having("ok") or seen.faulty}
+        modes = list(dict.fromkeys(seen.case.mode for seen in self if seen.case.mode not in judged))
+        return self.unchecked or (f"Nothing could be judged in mode {listed(modes)}." if modes else "")
+
     def headline(self) -> str:
         """The faults in a sentence or two."""
         told = [
@@ -70,9 +76,8 @@ class Results:
         failing = sum(bool(seen.faulty) for seen in self)
         if not told and failing:
             return f"{failing} of {len(self.measurements)} cases are faulty; check names the cause."
-        return (
-            " ".join([*(f"Fault: {text}" for text in told), self.unchecked]).strip() or "No fault was found."
-        )
+        all_clear = [] if told or self.unchecked else ["No fault was found."]
+        return " ".join([*(f"Fault: {text}" for text in told), *all_clear, self._gaps()]).strip()
 
     def verdicts(self) -> display.Shown:
         return display.table(tables.verdicts(self.table))
@@ -88,9 +93,8 @@ class Results:
             ]
             text = f"{len(self.probes) - len(skipped)} small probes ran as well."
             text += "".join(f" Skipped: {reason}." for reason in dict.fromkeys(skipped))
-            if self.unchecked or not self.faults:
-                text = f"{self.headline() if not self.faults else self.unchecked} {text}"
-            parts.append(display.paragraph(text))
+            verdict = self._gaps() if self.faults else self.headline()
+            parts.append(display.paragraph(f"{verdict} {text}".strip()))
         return display.joined(parts)
 
     def _shown(self) -> display.Shown:

@@ -13,6 +13,7 @@ KIND = Kind(
     cause="An edge case takes a path that the general formula does not cover.",
     remedy="Never divide by a weight or by a bare variance, and return zeros for dw and db when there are "
     "no rows.",
+    names_a_place=True,
 )
 
 

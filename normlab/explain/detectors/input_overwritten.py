@@ -10,6 +10,7 @@ KIND = Kind(
     "input-overwritten",
     cause="The kernel uses one of its inputs as room for a result.",
     remedy="Write to a new tensor. A residual connection or a second backward still needs the old values.",
+    names_a_place=True,
 )
 
 

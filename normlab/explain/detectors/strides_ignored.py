@@ -10,6 +10,7 @@ KIND = Kind(
     "strides-ignored",
     cause="A tensor is taken for dense when it is not.",
     remedy="Pass that operand's strides to the kernel, or call .contiguous() on it first.",
+    names_a_place=True,
 )
 LAYOUTS = ("x transposed", "x sliced", "x stepped", "weight stepped", "bias stepped")
 GRADIENT_LAYOUTS = ("dy transposed", "dy sliced", "dy expanded")  # the last is what y.sum() sends back

@@ -1,0 +1,44 @@
+"""Tells when a rendered run is out of date."""
+
+import hashlib
+import os
+from typing import Any
+
+from normlab.describe.parameters import parse
+from normlab.describe.targets import fingerprint, is_liger, own_fingerprint
+from normlab.explain.version_map import chosen_releases
+from normlab.run.environments import exact_release
+from normlab.run.releases import provide_liger
+
+from .batch import Run, declared_parameters
+
+
+def _targets(parameters: dict[str, Any]) -> list[str]:
+    named = [parameters.get(name) for name in ("target", "targets")]
+    named += [
+        f"liger=={parameters[name]}" for name in ("liger_version", "fixed_version") if parameters.get(name)
+    ]
+    named += [peer for peer in parse("peers", parameters.get("peers")) if is_liger(peer)]
+    return list(parse("targets", [*named, "triton", "layernorm_specimens:all"]))
+
+
+def _scanned_releases(parameters: dict[str, Any]) -> list[str]:
+    """What `all`, `newest` and 2.9 mean changes whenever a release comes out."""
+    ligers = parameters.get("liger_versions")
+    torches = parse("torch_versions", parameters.get("torch_versions"))
+    return [*chosen_releases(parse("liger_versions", ligers) if ligers else ()), *map(exact_release, torches)]
+
+
+def run_fingerprint(run: Run, environment: dict[str, Any]) -> str:
+    """Covers all that could change the run's results. A Liger release that cannot be had is refused here."""
+    parameters = declared_parameters(run.notebook) | run.parameters
+    sources = [
+        provide_liger(target, use_installed=True)[0] if is_liger(target) else fingerprint(target)
+        for target in _targets(parameters)
+    ]
+    sources += _scanned_releases(parameters)
+    if file := parse("input_file", parameters.get("input_file")):
+        sources.append(f"{os.stat(file).st_size} {os.stat(file).st_mtime_ns}")
+    stack = [environment[key] for key in ("device", "torch", "triton", "python")]
+    content = run.notebook.read_bytes(), sorted(parameters.items()), sources, stack, own_fingerprint()
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:24]

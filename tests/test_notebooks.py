@@ -19,7 +19,9 @@ from helpers import ROOT, cli, environment, is_running, pid_written_to, target, 
 from normlab.explain import version_map
 from normlab.publish import data, pages
 from normlab.publish.batch import declared_parameters
+from normlab.run.environments import download_notice
 from normlab.run.lab import Lab
+from normlab.run.releases import published
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 HOSTILE_NAME = "=<img src=x onerror=alert(1)>$a$|*b*.py"
@@ -176,6 +178,13 @@ def test_a_scan_resumes_and_a_broken_environment_costs_only_its_cells(rendered, 
     assert cells[1]["outcome"] == "kernel dropped" and not lab.liger_versions
     broken = normlab.scan_versions("0.6.2", "2.8.99,2.8.98")
     assert list(broken.outcome) == ["could not run"] * 2 and "will download" in capsys.readouterr().out
+
+
+def test_the_download_is_announced_though_a_notebook_forces_colour(tmp_path, monkeypatch):
+    for name, value in {"FORCE_COLOR": 1, "CLICOLOR_FORCE": 1, "NORMLAB_CACHE": tmp_path}.items():
+        monkeypatch.setenv(name, str(value))
+    assert "0.6.2" in published.__wrapped__("liger-kernel")
+    assert re.search(r"torch 2.8.0 will download (up to|roughly) \d", download_notice(["2.8.0"]))
 
 
 @pytest.fixture

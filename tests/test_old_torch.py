@@ -5,6 +5,8 @@ from contextlib import closing
 import pytest
 
 import layernorm_specimens
+import normlab
+from helpers import cli
 from normlab import Case
 from normlab.explain.compiling import compiler_findings, dropped_kernels
 from normlab.explain.investigation import pairs_of
@@ -48,3 +50,10 @@ def test_replay_drops_the_same_launches(old, target):
 def test_the_new_fallback_alone_mends_it(old):
     compiled, _ = pair(old, "liger==0.6.2", "mended")
     assert compiled.evidence.analysis_failures and not compiled.faulty
+
+
+def test_the_notebook_maps_a_real_environment(tmp_path):
+    releases = ["-p", "torch_versions", "2.8.0", "-p", "liger_versions", "0.6.2,0.6.3"]
+    assert cli("render", "--only", "04", *releases, "--out", tmp_path) == 0
+    cells = normlab.load(tmp_path, "releases")
+    assert list(cells.torch) == ["2.8.0"] * 2 and list(cells.outcome) == ["kernel dropped", "correct"]

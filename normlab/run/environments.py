@@ -20,9 +20,9 @@ COMPANIONS = ("numpy", "packaging", "setuptools", "safetensors")
 
 
 def _uv(*arguments: str, text: str = "") -> str:
-    done = subprocess.run(
-        [sys.executable, "-m", "uv", "--quiet", *arguments], input=text, capture_output=True, text=True
-    )
+    # A notebook's kernel sets FORCE_COLOR, and the output is parsed.
+    command = [sys.executable, "-m", "uv", "--quiet", "--color", "never", *arguments]
+    done = subprocess.run(command, input=text, capture_output=True, text=True)
     if done.returncode:
         raise UsageError(f"uv failed: {scrub(' '.join(done.stderr.split()))[:200]}")
     return done.stdout

@@ -19,7 +19,8 @@ PIP_SECONDS = 300
 
 
 def _pip(*arguments: str) -> subprocess.CompletedProcess[str]:
-    command = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--retries", "1", *arguments]
+    options = ["--disable-pip-version-check", "--no-color", "--retries", "1"]
+    command = [sys.executable, "-m", "pip", *options, *arguments]
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=PIP_SECONDS)
     except subprocess.TimeoutExpired:

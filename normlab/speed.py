@@ -24,7 +24,7 @@ def implementations(
 ) -> Implementations:
     """What to time. cuDNN is left out where it is not installed."""
     chosen = {
-        public_name(target) + (f", {mode}" if mode != "eager" else ""): (target, mode)
+        public_name(target) + (f" ({mode})" if mode != "eager" else ""): (target, mode)
         for target in parse("targets", targets)
         for mode in parse("modes", modes)
     }
@@ -32,7 +32,7 @@ def implementations(
     if importlib.util.find_spec("cudnn"):
         known["cudnn"] = ("cudnn", "eager")
     chosen |= {peer: known[peer] for peer in parse("peers", peers) if peer in known}
-    return chosen | ({"inductor, tuned": ("torch", "tuned")} if parse("tuned", tuned) else {})
+    return chosen | ({"inductor (tuned)": ("torch", "tuned")} if parse("tuned", tuned) else {})
 
 
 def _timed(named: list[tuple[str, Case]], host: bool) -> pd.DataFrame:

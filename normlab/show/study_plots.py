@@ -1,14 +1,12 @@
 """Figures for the studies that are not about single errors: training, releases and speed."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 
-from .canvas import REPLAY_NOTE, Picture, canvas, legend, line_style, literal
+from .canvas import COLOURS, REPLAY_NOTE, Picture, canvas, legend, line_style, literal
 
 # The word in each cell says it too, so colour is never the only sign.
 _OUTCOME_STYLE = {
@@ -74,12 +72,9 @@ def version_map(cells: pd.DataFrame) -> Picture:
     return picture
 
 
-def _style_of(times: pd.DataFrame, implementation: Any) -> dict[str, Any]:
-    return line_style(list(times["implementation"].unique()).index(implementation))
-
-
 def share_of_ceiling(times: pd.DataFrame) -> Picture:
     widths, dtypes = sorted(times["width"].unique()), list(times["dtype"].unique())
+    names = list(times["implementation"].unique())
     note = (
         "1.0 is the speed of an elementwise op that moves the same bytes. Medians of CUDA-graph replays over "
         f"about {times['elements'].max():,} elements. A gap is a result that was wrong or could not run."
@@ -93,7 +88,10 @@ def share_of_ceiling(times: pd.DataFrame) -> Picture:
             series = series.sort_values("width")
             places = series["width"].map(widths.index)
             axis.plot(
-                places, series["share"], label=literal(implementation), **_style_of(times, implementation)
+                places,
+                series["share"],
+                label=literal(implementation),
+                **line_style(names.index(implementation)),
             )
             axis.set(title=f"{direction}, {dtype}", xlabel="width", ylabel="share of ceiling")
             axis.set_xticks(range(len(widths)), widths, rotation=45 * (len(widths) > 6))
@@ -111,8 +109,8 @@ def call_cost(times: pd.DataFrame) -> Picture:
         "The cost of one call", times.attrs["environment"], (1, 2), (11, 3.4), note, sharey=True
     ) as picture:
         for axis, (use, series) in zip(picture.axes[0], times.groupby("pass", sort=False), strict=False):
-            colours = [_style_of(times, name)["color"] for name in series["implementation"]]
-            bars = axis.barh(series["implementation"].map(literal), series["microseconds"], color=colours)
+            bars = axis.barh(series["implementation"].map(literal), series["microseconds"], color=COLOURS[0])
+            axis.grid(False, axis="y")
             axis.bar_label(bars, fmt="%.1f", padding=3)
             axis.set(title=use, xlabel="microseconds", ylim=(len(series) - 0.5, -0.5))
             axis.margins(x=0.15)

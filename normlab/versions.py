@@ -34,7 +34,7 @@ def affected_releases(cells: pd.DataFrame) -> list[str]:
         spans: dict[str, list[str]] = {}
         for outcome, group in itertools.groupby(row.itertuples(), key=lambda cell: cell.outcome):
             first, *rest = (cell.liger for cell in group)
-            span = f"{first} to {rest[-1]}" if len(rest) > 1 else ", ".join([first, *rest])
+            span = f"{first} to {rest[-1]}" if len(rest) > 2 else ", ".join([first, *rest])
             spans.setdefault(outcome, []).append(span)
         told = "; ".join(
             f"{outcome} in {', '.join(spans[outcome])}"

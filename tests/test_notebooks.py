@@ -255,7 +255,7 @@ def test_run_all_in_jupyterlab_then_edit_the_kernel_and_run_again(tmp_path, open
         kernel.setSource(kernel.source.replace(/centred = .*to mend it: /, "centred = "));
     }""")
     choose(page, "Run", "Run All Cells")
-    outputs.get_by_text("was checked. No fault was found").first.wait_for(state="attached")
+    outputs.get_by_text("planted fault. No fault was found").first.wait_for(state="attached")
 
 
 def test_interrupting_stops_the_worker_and_leaves_the_kernel_usable(tmp_path, open_in_lab):

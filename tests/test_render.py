@@ -10,6 +10,7 @@ import pytest
 import normlab
 from helpers import ROOT, cli, is_running, pid_written_to, start, wait_until, write_notebook
 from normlab.publish.batch import Run
+from normlab.publish.overview import verdict_table
 from normlab.publish.staleness import run_fingerprint
 from normlab.run.releases import published
 
@@ -102,6 +103,35 @@ def test_a_new_release_puts_out_of_date_only_the_runs_that_would_take_it(tmp_pat
         fingerprints.append([run_fingerprint(run, STACK) for run in runs])
         published.cache_clear()
     assert [old != new for old, new in zip(*fingerprints, strict=True)] == [True, True, False]
+
+
+def test_the_terminal_shows_a_notebooks_progress_and_first_lines(tmp_path, capsys):
+    chatter = "print('\\x1b[2Jwill download'); print('more\\n' * 1000)"
+    imports = "import time; from normlab.show.progress import progress"
+    work = "for _ in progress(range(3), 'cells'): time.sleep(1)"
+    notebook = write_notebook(tmp_path / "a.ipynb", chatter, imports, work, FINISH)
+    assert cli("render", notebook, "--out", tmp_path / "out") == 0
+    shown = capsys.readouterr().err
+    assert "will download" in shown and "\x1b[2J" not in shown and 0 < shown.count("a: more") < 10
+    assert "a, cells 2/3" in shown
+
+
+def test_the_overview_keeps_hard_inputs_apart():
+    keys = ("mode", "input", "dtype", "tensor", "verdict")
+    seen = [
+        ("eager", "mean 100", "fp16", "dw", "wrong"),
+        ("eager", "mean 100", "fp16", "y", "ok"),
+        ("eager", "scale 3000", "fp16", "dw", "ok"),
+        ("eager", "normal", "fp16", "y", "ok"),
+        ("compiled", "normal", "bf16", "y", "skipped"),
+    ]
+    header, rows = verdict_table([dict(zip(keys, row, strict=True), target="t") for row in seen])
+    assert header == ["target", "mode", "input", "bf16", "fp16"]
+    assert rows == [
+        ["t", "eager", "normal", "", "ok"],
+        ["t", "compiled", "normal", "y skipped", ""],
+        ["t", "eager", "hard or real", "", "y ok; dw wrong"],
+    ]
 
 
 def test_a_folder_that_render_did_not_make_is_left_alone(tmp_path, capsys):

@@ -102,7 +102,7 @@ class Case:
         return replace(self, **changes)
 
     def __str__(self) -> str:
-        return f"{self.mode}, {self.dtype}, {shape_text(self.shape)}, input: {self.input}"
+        return f"{shape_text(self.shape)} {self.dtype} input ({self.input}) in mode {self.mode}"
 
 
 def shape_text(shape: tuple[int, ...]) -> str:

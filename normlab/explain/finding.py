@@ -35,7 +35,7 @@ class Finding:
 
 
 def symptom(measurement: Measurement) -> str:
-    """Such as "dw and db are wrong (error ratio 92, where 3 is allowed) in eager, fp16, ..."."""
+    """Such as "With 8x64 fp16 input (mean 100) in mode eager, dw is wrong (error ratio 92, ...)"."""
     names = measurement.faulty or measurement.having("raised")
     worst = max((measurement.tensors[name] for name in names), key=lambda figures: figures.excess)
     names = measurement.having(worst.verdict)

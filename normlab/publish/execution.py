@@ -15,10 +15,12 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from papermill.exceptions import PapermillExecutionError
+from tqdm import tqdm
 
 from normlab.describe.privacy import scrub
 
 from .batch import Run
+from .relay import InnerProgress, Printed
 from .report import DATA_FILE_VARIABLE
 
 
@@ -75,7 +77,7 @@ def _tidied(notebook: Any) -> Any:
     return nbformat.from_dict(_shareable(notebook))
 
 
-def execute(run: Run, staging: Path) -> tuple[Any, str | None]:
+def execute(run: Run, staging: Path, bar: tqdm) -> tuple[Any, str | None]:
     """The executed notebook, and why it failed if it did. Its data file is left in `staging`."""
     output, expired, error = staging / f"{run.name}.ipynb", threading.Event(), None
     parameters = {
@@ -85,6 +87,7 @@ def execute(run: Run, staging: Path) -> tuple[Any, str | None]:
     try:
         with _own_kernel(run, staging, expired) as manager:
             options = {"kernel_name": "python3", "progress_bar": False, "request_save_on_cell_execute": False}
+            options |= {"stdout_file": Printed(run.name), "stderr_file": InnerProgress(run.name, bar)}
             papermill.execute_notebook(
                 run.notebook, output, parameters, km=manager, start_timeout=120, **options
             )

@@ -9,7 +9,6 @@ from typing import Any
 from urllib.parse import quote
 
 import nbformat
-import pandas as pd
 from jinja2 import Environment, FileSystemLoader, select_autoescape
 from markupsafe import Markup
 from nbconvert.filters import markdown2html_mistune
@@ -18,11 +17,11 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from normlab.describe.errors import UsageError
-from normlab.describe.measurement import VERDICTS
 from normlab.show.records import hardware
 
 from . import data
 from .folder import PREVIOUS, Folder
+from .overview import verdict_table
 
 LIST_MARK = "<!-- Written by normlab render. -->"
 
@@ -75,33 +74,6 @@ def put_findings_first(notebook: Any, run: dict[str, Any], content: dict[str, An
     notebook.cells.insert(min(1, len(notebook.cells)), nbformat.v4.new_markdown_cell(summary, id="findings"))
 
 
-def _verdict_table(measurements: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
-    """Each target and mode, by dtype: ok, or else which tensors had which verdict."""
-    if not measurements:
-        return [], []
-    frame = pd.DataFrame(measurements)
-
-    def worst(group: pd.DataFrame) -> str:
-        verdicts = [verdict for verdict in reversed(VERDICTS[1:]) if verdict in set(group["verdict"])]
-        parts = [
-            f"{', '.join(group.loc[group['verdict'] == each, 'tensor'].unique())} {each}" for each in verdicts
-        ]
-        return "; ".join(parts) or "ok"
-
-    dtypes = list(frame["dtype"].unique())
-    rows = [
-        [
-            str(target),
-            str(mode),
-            *(worst(part) if len(part := group[group["dtype"] == each]) else "" for each in dtypes),
-        ]
-        for (target, mode), group in frame.groupby(["target", "mode"], sort=False)
-    ]
-    return ["target", "mode", *dtypes], sorted(
-        rows, key=lambda row: list(frame["target"].unique()).index(row[0])
-    )
-
-
 def _described(folder: Folder, run: dict[str, Any]) -> dict[str, Any]:
     content, figure = {}, folder.path / f"{run['name']}.png"
     if run["status"] == "ok":
@@ -116,17 +88,11 @@ def _described(folder: Folder, run: dict[str, Any]) -> dict[str, Any]:
 
 def write_index(folder: Folder) -> None:
     runs = [_described(folder, run) for _, run in sorted(folder.runs.items())]
-    # Specimens are faulty on purpose, and their own pages show them.
-    real = [
-        row
-        for run in runs
-        for row in run["content"].get("measurements", [])
-        if not row["target"].startswith("layernorm_specimens.")
-    ]
+    measurements = [row for run in runs for row in run["content"].get("measurements", [])]
     context = {
         "title": f"Results: {folder.path.resolve().name}",
         "runs": runs,
-        "verdicts": _verdict_table(real),
+        "verdicts": verdict_table(measurements),
         "environments": list({hardware(run["environment"]): run["environment"] for run in runs}.values()),
         "commands": list(dict.fromkeys(run["command"] for run in runs)),
     }

@@ -20,9 +20,9 @@ from .folder import Folder, default_name, refuse_foreign
 from .staleness import run_fingerprint
 
 
-def _render_one(run: Run, record: dict[str, Any], staging: Path) -> dict[str, Any]:
+def _render_one(run: Run, record: dict[str, Any], staging: Path, bar: tqdm) -> dict[str, Any]:
     started = time.monotonic()
-    notebook, error = execute(run, staging)
+    notebook, error = execute(run, staging, bar)
     record = record | {
         "title": pages.title_of(notebook) or run.name,
         "status": "failed" if error else "ok",
@@ -73,6 +73,6 @@ def render(
         pages.write_index(folder)
         for run in (bar := tqdm(due, desc="notebooks", unit="notebook", disable=not due)):
             bar.set_postfix_str(run.name)
-            folder.accept(_render_one(run, records[run.name], staging), staging)
+            folder.accept(_render_one(run, records[run.name], staging, bar), staging)
             pages.write_index(folder)
     return folder.path, [folder.runs[run.name] | {"reused": run not in due} for run in runs]

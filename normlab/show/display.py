@@ -65,6 +65,11 @@ def cell_text(value: Any) -> str:
     return str(value)
 
 
+def _cell_html(text: str) -> str:
+    is_fault = text.partition(" ")[0] in ("wrong", "unwritten", "crashed")
+    return f'<td style="text-align:left{";font-weight:bold" * is_fault}">{_html(text)}</td>'
+
+
 def table(frame: pd.DataFrame) -> Shown:
     """Every cell in full, with numbers to three digits."""
     if frame.empty:
@@ -76,10 +81,7 @@ def table(frame: pd.DataFrame) -> Shown:
         " ".join(map(str, name)).strip() if isinstance(name, tuple) else str(name) for name in cells.columns
     ]
     head = "".join(f'<th style="text-align:left">{_html(name)}</th>' for name in cells.columns)
-    rows = [
-        "".join(f'<td style="text-align:left">{_html(cell)}</td>' for cell in row)
-        for row in cells.itertuples(index=False)
-    ]
+    rows = ["".join(map(_cell_html, row)) for row in cells.itertuples(index=False)]
     body = "".join(f"<tr>{row}</tr>" for row in rows)
     widths = [max(len(name), cells.iloc[:, i].str.len().max()) for i, name in enumerate(cells.columns)]
     lines = [cells.columns, *cells.itertuples(index=False)]

@@ -26,7 +26,8 @@ def loss_curves(losses: pd.DataFrame) -> Picture:
     with canvas("Training loss of a small model", losses.attrs["environment"], note=note) as picture:
         axis = picture.axes[0, 0]
         for index, ((target, mode), curve) in enumerate(losses.groupby(["target", "mode"], sort=False)):
-            style = line_style(index, marker=False) | {"linewidth": max(1.5, 3.5 - 0.7 * index)}
+            # Curves that agree overlap, so each has its marks at other steps.
+            style = line_style(index) | {"markevery": (0.025 * index, 0.075), "markersize": 7}
             axis.plot(curve["step"], curve["loss"], label=literal(f"{target}, {mode}"), **style)
         axis.set(xlabel="step", ylabel="mean squared error", yscale="log")
         legend(picture)
@@ -42,6 +43,9 @@ def version_map(cells: pd.DataFrame) -> Picture:
     note = "Each cell is one forward and backward under torch.compile. "
     note += "* Right, but the release keeps its kernels out of the compiler. " * bool(
         (grid == outcomes[1]).any(axis=None)
+    )
+    note += "Where only the analysis failed, the result is right. " * bool(
+        (grid == outcomes[2]).any(axis=None)
     )
     note += f"{REPLAY_NOTE} " * bool((cells["mode"] == "replay").any())
     note += (

@@ -1,0 +1,41 @@
+"""The one table of verdicts that sums up a results folder."""
+
+from typing import Any
+
+import pandas as pd
+
+from normlab.describe.cases import DTYPES, TENSORS, Recipe
+from normlab.describe.measurement import VERDICTS
+
+_PLAIN_INPUTS = (str(Recipe()), str(Recipe(unit_parameters=True)))
+
+
+def _cell(rows: pd.DataFrame) -> str:
+    """ok, or else each tensor under its worst verdict."""
+    worst = rows.groupby("tensor")["verdict"].agg(lambda verdicts: max(verdicts, key=_gravity))
+    if set(worst) == {"ok"}:
+        return "ok"
+    return "; ".join(
+        f"{', '.join(name for name in TENSORS if worst.get(name) == verdict)} {verdict}"
+        for verdict in dict.fromkeys(worst[name] for name in TENSORS if name in worst)
+    )
+
+
+def _gravity(verdict: str) -> int:
+    return -1 if verdict == "skipped" else VERDICTS.index(verdict)
+
+
+def verdict_table(measurements: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """Its header and rows. Hard inputs stand apart, or a mode that never met them would look like a cure."""
+    # Specimens are faulty on purpose, and their own pages show them.
+    frame = pd.DataFrame(row for row in measurements if not row["target"].startswith("layernorm_specimens."))
+    if frame.empty:
+        return [], []
+    frame["input"] = frame["input"].isin(_PLAIN_INPUTS).map({True: "normal", False: "hard or real"})
+    keys, dtypes = ["target", "mode", "input"], [dtype for dtype in DTYPES if dtype in set(frame["dtype"])]
+    rows = [
+        [*map(str, key), *(_cell(group[group["dtype"] == dtype]) for dtype in dtypes)]
+        for key, group in frame.groupby(keys, sort=False)
+    ]
+    targets = list(frame["target"].unique())
+    return [*keys, *dtypes], sorted(rows, key=lambda row: (targets.index(row[0]), row[2] != "normal"))

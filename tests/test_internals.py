@@ -16,6 +16,7 @@ PRIVATE_NAMES = [
     "torch._C:_DisableTorchDispatch",
     "torch._dynamo.device_interface:CpuInterface",
     "torch._dynamo.utils:counters",
+    "torch._dynamo.variables:TensorVariable.method_attr_is_cuda",
     "torch._functorch.config:enable_autograd_cache",
     "torch._higher_order_ops.triton_kernel_wrap:generate_ttir",
     f"torch._higher_order_ops.triton_kernel_wrap:{analysis.NAME}",

@@ -90,14 +90,15 @@ def test_an_output_that_looks_perfect_is_still_unwritten():
     assert y.verdict == "unwritten" and y.error_ratio < 1.05
 
 
-def test_a_case_that_did_not_compile_does_not_count():
+def test_a_case_that_did_not_compile_does_not_count(device):
     results = normlab.judge(
         normlab.cases(target("correct", "never_compiled"), "eager,compiled", "fp32", SMALL)
     )
     y = results.one(mode="compiled").tensors["y"]
     assert y.verdict == "skipped" and "nothing was compiled" in y.detail
-    assert results.headline() == "No fault was found. Nothing could be judged in mode compiled."
-    assert results.where(mode="eager").headline() == "No fault was found."
+    assert results.headline().startswith("No fault was found. Nothing could be judged in mode compiled.")
+    assert "Nothing could" not in results.where(mode="eager").headline()
+    assert ("No Triton kernel was launched" in results.headline()) == (device == "cpu")
 
 
 def test_liger_0_5_3_counts_its_padding(tmp_path):

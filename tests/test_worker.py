@@ -56,8 +56,9 @@ def test_the_usual_cuda_calls_work_anywhere_and_the_others_say_why_not(device):
         normlab.cases(target("correct", "asks_about_its_device"), "eager,compiled", shape=SMALL)
     )
     assert [seen.tensors["y"].verdict for seen in asking] == ["ok", "ok"]
+    assert all("_welford" in seen.evidence.launches for seen in asking)
     y = normlab.judge(normlab.cases(target("hostile", "insists_on_cuda"), shape=SMALL)).one().tensors["y"]
-    assert ("assert x.is_cuda" in y.detail and "needs a GPU" in y.detail) == (device == "cpu")
+    assert ("assert x.device.type" in y.detail and "needs a GPU" in y.detail) == (device == "cpu")
 
 
 def test_refusing_one_dtype_is_exit_0():

@@ -55,7 +55,7 @@ def failure(error: BaseException) -> Figures:
     line = own[-1].line or "" if own else ""
     message = message or line  # a bare assert says nothing itself
     if not torch.cuda.is_available() and re.search("cuda|nvidia", f"{message} {line}", re.IGNORECASE):
-        place += ". That line needs a GPU; to check it on a CPU, use x.device and drop tests of is_cuda"
+        place += ". That line needs a GPU; to check it on a CPU, use x.device and x.is_cuda"
     verdict = "crashed" if any(sign in text for sign in _FATAL) else "raised"
     return Figures(verdict, scrub(f"{type(error).__name__}: {message}")[:400] + place)
 

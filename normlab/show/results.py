@@ -65,7 +65,10 @@ class Results:
         """What an all-clear does not cover."""
         judged = {seen.case.mode for seen in self if seen.having("ok") or seen.faulty}
         modes = list(dict.fromkeys(seen.case.mode for seen in self if seen.case.mode not in judged))
-        return self.unchecked or (f"Nothing could be judged in mode {listed(modes)}." if modes else "")
+        gaps = [f"Nothing could be judged in mode {listed(modes)}."] if modes else []
+        if self.environment["device"] == "cpu" and not any(seen.evidence.launches for seen in self):
+            gaps.append("No Triton kernel was launched, so this says nothing of what runs on a GPU.")
+        return self.unchecked or " ".join(gaps)
 
     def headline(self) -> str:
         """The faults in a sentence or two."""

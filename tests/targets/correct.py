@@ -90,6 +90,8 @@ def welford_without_bias_or_backward(x, weight, eps):
 
 
 def asks_about_its_device(x, weight, eps):
-    assert torch.cuda.get_device_properties(x.device).multi_processor_count > 0
+    if not x.is_cuda:
+        return torch.nn.functional.layer_norm(x, weight.shape, weight, None, eps)
+    assert weight.is_cuda and torch.cuda.get_device_properties(x.device).multi_processor_count > 0
     with torch.cuda.device(x.device):
         return welford_without_bias_or_backward(x, weight, eps)

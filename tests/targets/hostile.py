@@ -61,5 +61,5 @@ backward_raises = _in_fp16(_raise_in_backward)
 
 
 def insists_on_cuda(x, weight, bias, eps):
-    assert x.is_cuda
+    assert x.device.type == "cuda"
     return F.layer_norm(x, weight.shape, weight, bias, eps)

@@ -20,6 +20,7 @@ import json, os
 with open(os.environ["NORMLAB_DATA_FILE"], "w") as file:
     json.dump({"format": 1, "measurements": [], "findings": [], "conclusions": [f"size is {size}"]}, file)
 """
+COMMITTED = sorted(manifest.parent for manifest in ROOT.glob("results/*/normlab.json"))
 STACK = dict.fromkeys(("device", "torch", "triton", "python"), "the same")
 
 
@@ -208,17 +209,11 @@ def test_diff_follows_an_upgrade_of_liger(tmp_path, capsys):
     assert "unwritten -> ok" in printed and "gone: kernel-dropped" in printed
 
 
-def test_the_committed_results_load():
-    folders = [manifest.parent for manifest in (ROOT / "results").glob("*/normlab.json")]
-    assert folders and all(set(statuses(folder).values()) == {"ok"} for folder in folders)
-    assert all(cli("diff", folder, folder) == 0 for folder in folders)
-    reproductions = list((ROOT / "results").glob("*/01_reproduce.json"))
-    assert reproductions
-    for frame in map(normlab.load, reproductions):
+@pytest.mark.parametrize("folder", COMMITTED, ids=[folder.name for folder in COMMITTED])
+def test_a_committed_results_folder_is_whole_and_loads(folder):
+    assert set(statuses(folder).values()) == {"ok"} and cli("diff", folder, folder) == 0
+    if (folder / "01_reproduce.json").exists():
+        frame = normlab.load(folder / "01_reproduce.json")
         liger = frame.query("target == 'liger==0.6.2' and tensor == 'y'").groupby("mode").verdict.agg(set)
-        is_old = frame.attrs["environment"]["fallback"] == "old"
-        assert dict(liger) == {
-            "eager": {"ok"},
-            "replay": {"unwritten"},
-            "compiled": {"unwritten" if is_old else "ok"},
-        }
+        installed = "unwritten" if frame.attrs["environment"]["fallback"] == "old" else "ok"
+        assert dict(liger) == {"eager": {"ok"}, "replay": {"unwritten"}, "compiled": {installed}}

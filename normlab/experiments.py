@@ -1,5 +1,6 @@
 """Running and checking cases, as notebooks and commands do it."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,8 @@ from .explain.investigation import investigate, pairs_of
 from .run.lab import DEFAULT_TIMEOUT, shared_lab
 from .show.progress import progress
 from .show.results import Results
+
+DIFFERENCE_COLUMNS = ("max_diff", "mean_diff", "differing", "at_value", "spacing")
 
 
 def environment() -> dict[str, Any]:
@@ -95,17 +98,18 @@ def tensors(case: Case | Measurement) -> dict[str, Any]:
 
 
 def differences(named: dict[str, Case]) -> pd.DataFrame:
-    """The largest and the mean difference in y, for each pair of cases on the same input."""
-    names, chosen = list(named), list(named.values())
+    """The largest and the mean difference in y, for each pair of cases. NaN where one gave no result."""
+    lab, chosen = shared_lab(), list(named.values())
     if len({replace(case, target="", mode="", eps=0, memory="") for case in chosen}) > 1:
         raise UsageError("cases can be compared only if they have the same dtype, shape, input and seed")
-    shared_lab().prepare(chosen)
-    ran = [index for index, case in enumerate(chosen) if shared_lab().measure(case).tensors["y"].elements]
-    rows = shared_lab().ask("differences", [chosen[index] for index in ran])
-    pairs = [f"{names[ran[row.pop('second')]]} vs {names[ran[row.pop('first')]]}" for row in rows]
-    return pd.DataFrame(
-        [{"dtype": chosen[0].dtype, "pair": pair} | row for pair, row in zip(pairs, rows, strict=True)]
-    )
+    lab.prepare(chosen)
+    rows = []
+    for first, second in itertools.combinations(named, 2):
+        pair = named[first], named[second]
+        has_both = all(lab.measure(case).tensors["y"].elements for case in pair)
+        figures = lab.ask("difference", *pair) if has_both else {}
+        rows.append({"dtype": chosen[0].dtype, "pair": f"{second} vs {first}"} | figures)
+    return pd.DataFrame(rows, columns=["dtype", "pair", *DIFFERENCE_COLUMNS])
 
 
 def train(chosen: Iterable[Case], steps: int = 40) -> pd.DataFrame:

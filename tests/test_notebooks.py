@@ -35,6 +35,15 @@ notebooks:
   - {notebook: 05_performance, parameters: {widths: 768, peers: torch, elements: 4194304}}
   - {notebook: 06_your_kernel, parameters: {shape: 8x96, dtypes: fp32, modes: "eager,replay", layer: ln_f}}
 """
+AWKWARD_BATCH = """
+notebooks:
+  - notebook: 01_reproduce
+    parameters: {shape: 4x8, dtypes: fp16, liger_version: 0.8.7, targets: ["%(raises)s", liger==0.8.7]}
+  - {notebook: 02_root_cause, parameters: {shape: 4x8, steps: 1, liger_version: 0.6.3}}
+  - notebook: 03_precision
+    parameters: {shape: 8, dtypes: fp16, modes: dynamo, targets: ["%(raises)s", liger==0.8.7],
+                 backward: false, input_file: none, liger_version: 0.5.4}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +104,17 @@ def test_the_notebooks_reach_their_findings(rendered, device):
     assert ("nothing to time" in conclusions(rendered, "05_performance")) == (device == "cpu")
     mine = normlab.load(rendered / "06_your_kernel.json", "findings").query("severity == 'fault'")
     assert list(mine.kind) == ["padding-in-variance", "cancellation"]
+
+
+def test_the_notebooks_bear_targets_that_raise_repeat_or_do_not_compile(tmp_path):
+    (tmp_path / "awkward.yaml").write_text(AWKWARD_BATCH % {"raises": target("hostile", "raises")})
+    assert cli("render", tmp_path / "awkward.yaml", "--out", tmp_path / "out") == 0
+    reproduced = conclusions(tmp_path / "out", "01_reproduce")
+    assert "output is not judged in replay" in reproduced and "is missing (it raised) when" in reproduced
+    assert "No stage goes wrong with Liger 0.6.3" in conclusions(tmp_path / "out", "02_root_cause")
+    precision = conclusions(tmp_path / "out", "03_precision")
+    assert "raises raised in y" in precision and "liger==0.8.7 was not judged" in precision
+    assert " nan" not in reproduced + precision
 
 
 def test_nothing_private_is_in_the_results(rendered):

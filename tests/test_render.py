@@ -126,7 +126,9 @@ def test_the_overview_keeps_hard_inputs_apart():
         ("eager", "normal", "fp16", "y", "ok"),
         ("compiled", "normal", "bf16", "y", "skipped"),
     ]
-    header, rows = verdict_table([dict(zip(keys, row, strict=True), target="t") for row in seen])
+    header, rows = verdict_table(
+        [dict(zip(keys, row, strict=True), target="t", op="layer_norm") for row in seen]
+    )
     assert header == ["target", "mode", "input", "bf16", "fp16"]
     assert rows == [
         ["t", "eager", "normal", "", "ok"],

@@ -32,6 +32,7 @@ def verdict_table(measurements: list[dict[str, Any]]) -> tuple[list[str], list[l
     if frame.empty:
         return [], []
     frame["input"] = frame["input"].isin(_PLAIN_INPUTS).map({True: "normal", False: "hard or real"})
+    frame["target"] += frame["op"].map(lambda op: "" if op == "layer_norm" else f" ({op})")
     keys, dtypes = ["target", "mode", "input"], [dtype for dtype in DTYPES if dtype in set(frame["dtype"])]
     rows = [
         [*map(str, key), *(_cell(group[group["dtype"] == dtype]) for dtype in dtypes)]

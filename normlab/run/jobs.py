@@ -1,6 +1,5 @@
 """What the worker can be asked to do. Each method takes and gives plain data."""
 
-import itertools
 import os
 import platform
 import shutil
@@ -102,22 +101,22 @@ class Jobs:
             name: tensor.double().cpu().numpy() for name, tensor in (vars(inputs) | outputs | true).items()
         }
 
-    def differences(self, cases: list[Case]) -> list[dict[str, Any]]:
-        """Between the y of each pair."""
-        results = [self._tensors(case)[1]["y"] for case in cases]
-        rows = []
-        for first, second in itertools.combinations(range(len(cases)), 2):
-            largest, at, total, count = -1.0, torch.zeros(()), 0.0, 0
-            for a, b in zip(pieces(results[first]), pieces(results[second]), strict=True):
-                difference = (a.double() - b.double()).abs().nan_to_num(torch.inf, torch.inf)
-                total, count = total + difference.sum().item(), count + int(difference.count_nonzero())
-                if difference.max() > largest:
-                    largest, at = difference.max().item(), a.abs().minimum(b.abs())[difference.argmax()]
-            elements = results[first].numel()
-            row = {"first": first, "second": second, "max_diff": largest, "mean_diff": total / elements}
-            gap = spacing(at.double(), torch_dtype(cases[first].dtype)).item()
-            rows.append(row | {"differing": count / elements, "at_value": at.item(), "spacing": gap})
-        return rows
+    def difference(self, first: Case, second: Case) -> dict[str, float]:
+        """Between the y of each."""
+        results = [self._tensors(case)[1]["y"] for case in (first, second)]
+        largest, at, total, count = -1.0, torch.zeros(()), 0.0, 0
+        for a, b in zip(*map(pieces, results), strict=True):
+            difference = (a.double() - b.double()).abs().nan_to_num(torch.inf, torch.inf)
+            total, count = total + difference.sum().item(), count + int(difference.count_nonzero())
+            if difference.max() > largest:
+                largest, at = difference.max().item(), a.abs().minimum(b.abs())[difference.argmax()]
+        return {
+            "max_diff": largest,
+            "mean_diff": total / first.elements,
+            "differing": count / first.elements,
+            "at_value": at.item(),
+            "spacing": spacing(at.double(), torch_dtype(first.dtype)).item(),
+        }
 
     def spelling(self, case: Case) -> Spelling:
         return adapt(self._target(case), case, torch.empty(0, device=self.device)).spelling

@@ -34,6 +34,8 @@ def _notes(measurements: list[Measurement]) -> str:
     notes += ["Fresh memory was filled with zeros."] * any(
         seen.case.memory == "zeros" for seen in measurements
     )
+    absent = _distinct([f"{seen.case.name} in {seen.case.dtype}" for seen in measurements if not seen.ran])
+    notes += [f"Some cases gave no result: {', '.join(absent)}."] * bool(absent)
     return " ".join(notes)
 
 
@@ -79,6 +81,8 @@ def histograms(
             axis.set(xscale="log", xlim=(edges[max(span[0], 1)], edges[span[-1] + 1] * 3))
             axis.set(title=f"{tensors[row]}, {dtypes[column]}", xlabel=axis_label, ylabel="% of elements")
             axis.label_outer()
+            if not axis.has_data():
+                axis.text(0.5, 0.5, "no result", transform=axis.transAxes, ha="center", fontsize=13)
             if unit == "spacings":
                 axis.axvline(0.5, color="grey", linewidth=1)
         legend(picture)

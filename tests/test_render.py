@@ -131,7 +131,7 @@ def test_the_overview_keeps_hard_inputs_apart():
     )
     assert header == ["target", "mode", "input", "bf16", "fp16"]
     assert rows == [
-        ["t", "eager", "normal", "", "ok"],
+        ["t", "eager", "normal", "", "y ok"],
         ["t", "compiled", "normal", "y skipped", ""],
         ["t", "eager", "hard or real", "", "y ok; dw wrong"],
     ]
@@ -149,7 +149,7 @@ def test_a_folder_that_render_did_not_make_is_left_alone(tmp_path, capsys):
     [
         ("dtyps", "bf16", "did you mean dtypes"),
         ("shape", "0", "impossible"),
-        ("op", "rms_norm", "has no rms_norm"),
+        ("op", "rms_norm", "run 03_precision: target triton has no rms_norm"),
         ("liger_version", "9.9.9", "choose from"),
     ],
 )

@@ -242,6 +242,9 @@ def overridden(runs: list[Run], overrides: dict[str, str]) -> list[Run]:
         }
         effective = declared[run.notebook] | parameters
         for target in parse("targets", effective.get("targets") or effective.get("target") or "torch"):
-            locate(target, effective.get("op") or "layer_norm")
+            try:
+                locate(target, effective.get("op") or "layer_norm")
+            except UsageError as error:
+                raise UsageError(f"run {run.name}: {error}, or give it other targets") from None
         changed.append(replace(run, parameters=parameters))
     return changed

@@ -2,10 +2,12 @@
 
 import os
 import runpy
+import shlex
 import shutil
 import traceback
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import nbformat
 import pandas as pd
@@ -46,6 +48,11 @@ def check(arguments: Namespace) -> int:
     return 1 if results.faults else 0
 
 
+def _status(record: dict[str, Any]) -> str:
+    """Not "ok", which would read as a verdict on the target."""
+    return "up to date" if record["reused"] else "rendered" if record["status"] == "ok" else record["status"]
+
+
 def render(arguments: Namespace) -> int:
     runs = batch.selected(
         batch.read_batch(arguments.batch or batch.own_notebooks() / "batch.yaml"), arguments.only
@@ -65,11 +72,11 @@ def render(arguments: Namespace) -> int:
 
     path, records = render_runs(runs, arguments.out, arguments.resume, arguments.line)
     rows = [
-        {"run": record["name"], "status": "up to date" if record["reused"] else record["status"]}
+        {"run": record["name"], "status": _status(record)}
         | {"seconds": record["seconds"], "": record["error"]}
         for record in records
     ]
-    print(f"{display.table(pd.DataFrame(rows))!r}\n\nOpen {path / 'index.html'}")
+    print(f"{display.table(pd.DataFrame(rows))!r}\n\nThe findings are in {path / 'index.html'}")
     return 0 if all(record["status"] == "ok" for record in records) else 2
 
 
@@ -97,7 +104,7 @@ def notebooks(arguments: Namespace) -> int:
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for file in files:
         shutil.copyfile(file, arguments.folder / file.name)
-    print(f"Copied {len(files)} files. Open them with: jupyter lab {arguments.folder}")
+    print(f"Copied {len(files)} files. Open them with: jupyter lab {shlex.quote(str(arguments.folder))}")
     return 0
 
 

@@ -11,9 +11,9 @@ _PLAIN_INPUTS = (str(Recipe()), str(Recipe(unit_parameters=True)))
 
 
 def _cell(rows: pd.DataFrame) -> str:
-    """ok, or else each tensor under its worst verdict."""
+    """Each tensor under its worst verdict. A bare ok covers the gradients too."""
     worst = rows.groupby("tensor")["verdict"].agg(lambda verdicts: max(verdicts, key=_gravity))
-    if set(worst) == {"ok"}:
+    if set(worst) == {"ok"} and len(worst) > 1:
         return "ok"
     return "; ".join(
         f"{', '.join(name for name in TENSORS if worst.get(name) == verdict)} {verdict}"

@@ -31,3 +31,4 @@ MODES = {
     ),
 }
 DEFAULT_MODES = ("eager", "compiled", "replay")
+REPLAY_NOTE = "Replay is compiled with the kernel analysis of torch 2.10 and older put back."

@@ -11,6 +11,7 @@ from packaging.version import Version
 from normlab.describe.cache import cache_folder
 from normlab.describe.cases import Case
 from normlab.describe.errors import UsageError
+from normlab.describe.files import write_whole
 from normlab.describe.targets import own_fingerprint
 from normlab.run import environments
 from normlab.run.lab import Lab
@@ -67,8 +68,7 @@ def _cell(lab: Lab, liger: str, mode: str, dtype: str) -> dict[str, Any]:
     cell = stack | {"torch": stack["torch"].partition("+")[0], "mode": mode, "liger": liger}
     cell |= {"outcome": outcome, "detail": detail}
     if outcome != "could not run":  # that may be the network, so it is tried again
-        saved.with_suffix(".part").write_text(json.dumps(cell))
-        saved.with_suffix(".part").replace(saved)
+        write_whole(saved, json.dumps(cell))
     return cell
 
 

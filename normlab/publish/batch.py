@@ -39,12 +39,15 @@ def own_notebooks() -> Path:
     return checkout if (checkout / "batch.yaml").is_file() else checkout.with_name("normlab_notebooks")
 
 
+def parameter_cells(notebook: Path) -> list[str]:
+    cells = nbformat.read(notebook, as_version=4).cells
+    return [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", [])]
+
+
 def declared_parameters(notebook: Path) -> dict[str, Any]:
     """The names in the cell tagged `parameters`, with their defaults where those are literals."""
     try:
-        cells = nbformat.read(notebook, as_version=4).cells
-        tagged = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", [])]
-        body = ast.parse("\n".join(tagged)).body
+        body = ast.parse("\n".join(parameter_cells(notebook))).body
     except Exception as error:
         raise UsageError(f"{notebook.name} cannot be read as a notebook: {str(error)[:80]}") from None
     declared = {}

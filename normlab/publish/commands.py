@@ -9,11 +9,11 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import nbformat
 import pandas as pd
 
 from normlab import experiments
 from normlab.describe.errors import UsageError
+from normlab.describe.files import write_whole
 from normlab.show import display
 from normlab.show.records import hardware
 
@@ -38,7 +38,7 @@ def check(arguments: Namespace) -> int:
         arguments.scripts.mkdir(parents=True, exist_ok=True)
         for finding in results.faults:
             if finding.script:
-                data.write_text(
+                write_whole(
                     arguments.scripts / f"reproduce_{finding.kind.replace('-', '_')}.py", finding.script
                 )
     elif any(finding.script for finding in results.faults):
@@ -60,13 +60,7 @@ def render(arguments: Namespace) -> int:
     runs = batch.overridden(runs, dict(arguments.p))
     if arguments.help_notebook:
         for notebook in dict.fromkeys(run.notebook for run in runs):
-            cells = nbformat.read(notebook, as_version=4).cells
-            print(
-                notebook.stem,
-                *(c.source for c in cells if "parameters" in c.metadata.get("tags", [])),
-                "",
-                sep="\n",
-            )
+            print(notebook.stem, *batch.parameter_cells(notebook), "", sep="\n")
         return 0
     from .render import render as render_runs  # papermill and nbconvert are slow to import
 

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from normlab.describe.errors import UsageError
+from normlab.describe.files import write_whole
 from normlab.describe.privacy import public_path
 from normlab.show.records import finding_record, measurement_records, strict
 from normlab.show.results import Results
@@ -34,13 +35,6 @@ def document(environment: dict[str, Any], results: Iterable[Results], **extra: A
     return strict(content | extra)
 
 
-def write_text(path: Path, text: str) -> None:
-    """Whole or not at all."""
-    partial = path.with_name(f".{path.name}.part")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
-
-
 def write(path: Path, content: dict[str, Any]) -> None:
     """A record to a line, which keeps the file small and its diffs readable."""
 
@@ -49,7 +43,7 @@ def write(path: Path, content: dict[str, Any]) -> None:
             return "[\n" + ",\n".join(f"  {json.dumps(item, allow_nan=False)}" for item in value) + "\n ]"
         return json.dumps(value, allow_nan=False)
 
-    write_text(
+    write_whole(
         path, "{\n" + ",\n".join(f' "{key}": {dumped(value)}' for key, value in content.items()) + "\n}\n"
     )
 

@@ -17,6 +17,8 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from normlab.describe.errors import UsageError
+from normlab.describe.files import write_whole
+from normlab.describe.modes import REPLAY_NOTE
 from normlab.show.records import hardware
 
 from . import data
@@ -93,11 +95,12 @@ def write_index(folder: Folder) -> None:
         "title": f"Results: {folder.path.resolve().name}",
         "runs": runs,
         "verdicts": verdict_table(measurements),
+        "replay_note": REPLAY_NOTE,
         "environments": list({hardware(run["environment"]): run["environment"] for run in runs}.values()),
         "commands": list(dict.fromkeys(run["command"] for run in runs)),
     }
-    data.write_text(folder.path / "index.html", _JINJA.get_template("index.html.j2").render(context))
-    data.write_text(folder.path / "README.md", _JINJA.get_template("readme.md.j2").render(context))
+    write_whole(folder.path / "index.html", _JINJA.get_template("index.html.j2").render(context))
+    write_whole(folder.path / "README.md", _JINJA.get_template("readme.md.j2").render(context))
     _write_folder_list(folder.path.resolve().parent)
 
 
@@ -112,4 +115,4 @@ def _write_folder_list(parent: Path) -> None:
             if runs := data.read(manifest)["runs"]:
                 statuses = Counter(run["status"] for run in runs)
                 folders.append({"name": manifest.parent.name, "runs": runs, "statuses": statuses})
-    data.write_text(readme, _JINJA.get_template("folders.md.j2").render(folders=folders, mark=LIST_MARK))
+    write_whole(readme, _JINJA.get_template("folders.md.j2").render(folders=folders, mark=LIST_MARK))

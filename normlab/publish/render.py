@@ -9,6 +9,7 @@ from typing import Any
 import nbformat
 from tqdm import tqdm
 
+from normlab.describe.files import write_whole
 from normlab.describe.privacy import scrub
 from normlab.run.lab import Lab
 from normlab.show.records import strict
@@ -36,11 +37,11 @@ def _render_one(run: Run, record: dict[str, Any], staging: Path, bar: tqdm) -> d
     else:
         content = data.read(staging / f"{run.name}.json")
         if content["measurements"]:
-            data.write_text(staging / f"{run.name}.csv", data.as_csv(content["measurements"]))
+            write_whole(staging / f"{run.name}.csv", data.as_csv(content["measurements"]))
         if figure := pages.key_figure(notebook):
             (staging / f"{run.name}.png").write_bytes(base64.b64decode(figure["png"]))
             record["figure"] = figure["alt"]
-    data.write_text(staging / f"{run.name}.html", pages.notebook_page(notebook, record, content))
+    write_whole(staging / f"{run.name}.html", pages.notebook_page(notebook, record, content))
     pages.put_findings_first(notebook, record, content)
     nbformat.write(notebook, staging / f"{run.name}.ipynb")
     return record

@@ -19,7 +19,6 @@ from .records import hardware
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#000000", "#999999")
 DASHES = ("-", "--", ":", "-.")
 MARKERS = "osD^vPX*"
-REPLAY_NOTE = "Replay is compiled with the kernel analysis of torch 2.10 and older put back."
 _STYLE = sns.axes_style("whitegrid") | sns.plotting_context("notebook", font_scale=0.9)
 
 

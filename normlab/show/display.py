@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from normlab.describe.cases import shape_text
+from normlab.describe.measurement import FAULTY
 from normlab.describe.privacy import scrub
 
 MAX_ROWS = 200
@@ -66,7 +67,7 @@ def cell_text(value: Any) -> str:
 
 
 def _cell_html(text: str) -> str:
-    is_fault = text.partition(" ")[0] in ("wrong", "unwritten", "crashed")
+    is_fault = text.partition(" ")[0] in FAULTY
     return f'<td style="text-align:left{";font-weight:bold" * is_fault}">{_html(text)}</td>'
 
 

@@ -8,8 +8,9 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 
 from normlab.describe.cases import Case, shape_text
 from normlab.describe.measurement import ABSOLUTE_OCTAVES, SPACING_OCTAVES, Measurement
+from normlab.describe.modes import REPLAY_NOTE
 
-from .canvas import REPLAY_NOTE, Picture, canvas, legend, line_style, literal
+from .canvas import Picture, canvas, legend, line_style, literal
 from .display import cell_text
 from .results import Results
 

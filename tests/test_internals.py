@@ -15,6 +15,7 @@ PRIVATE_NAMES = [
     "torch._C:_dynamo.guards._empty_strided_cuda",
     "torch._C:_DisableTorchDispatch",
     "torch._dynamo.device_interface:CpuInterface",
+    "torch._dynamo.symbolic_convert:_import_module.cache_clear",
     "torch._dynamo.utils:counters",
     "torch._dynamo.variables:TensorVariable.method_attr_is_cuda",
     "torch._functorch.config:enable_autograd_cache",

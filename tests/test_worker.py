@@ -89,6 +89,29 @@ def test_an_edit_to_an_imported_file_is_noticed(tmp_path):
     assert seen[0] is seen[1] and [each.tensors["y"].verdict for each in seen] == ["wrong", "wrong", "ok"]
 
 
+@pytest.mark.parametrize("name", ["norm", "Norm"])
+def test_compiling_tells_apart_two_modules_of_one_name(tmp_path, name):
+    # As with two releases of Liger. Each module has a global that the other lacks.
+    helper = """
+import torch
+{0} = 1
+def norm(x, w, b, eps):
+    return {0} * torch.layer_norm(x, w.shape, w, b, eps)
+class Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w, b, eps):
+        return norm(x, w, b, eps)
+"""
+    caller = "import twin\nfrom twin import Norm\ndef norm(x, w, b, eps):\n    return twin.norm(x, w, b, eps)"
+    for release in ("OLD", "NEW"):
+        (tmp_path / release).mkdir()
+        (tmp_path / release / "twin.py").write_text(helper.format(release))
+        (tmp_path / release / "mine.py").write_text(caller)
+    targets = [f"{tmp_path}/{release}/mine.py:{name}" for release in ("OLD", "NEW")]
+    for seen in normlab.judge(normlab.cases(targets, "dynamo", "fp32", SMALL, backward=False)):
+        assert seen.having("ok") == ("y",), seen.tensors["y"].detail
+
+
 def test_a_cells_kernel_takes_only_what_it_needs_as_last_defined():
     cells = [
         "import math\nimport os\nx = launch_rockets()\nSCALE = 1",

@@ -1,15 +1,18 @@
 """Compiles in a given mode, from cold, and keeps what the compiler did."""
 
 import gc
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch._dynamo
 import torch._functorch.config
 import torch._inductor.config
+from torch._dynamo.symbolic_convert import _import_module
 from torch._dynamo.utils import counters
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
@@ -47,6 +50,16 @@ def configure() -> None:
     torch._inductor.config.cpp.vec_isa_ok = True  # saves a trial build per instruction set
 
 
+def _reset_dynamo() -> None:
+    torch._dynamo.reset()
+    # That leaves the modules it knows by name, in a cache and in the globals of what it compiled. But here
+    # a name may since have passed to another release.
+    _import_module.cache_clear()
+    for scope in [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]:
+        for alias in [name for name in scope if name.startswith("__import_") and name != "__import__"]:
+            del scope[alias]
+
+
 @contextmanager
 def compiling(function: Callable[..., Any], mode: str) -> Iterator[tuple[Callable[..., Any], Compilation]]:
     """Yields `function` as the mode runs it. Call it inside the block: compiling is lazy."""
@@ -54,7 +67,7 @@ def compiling(function: Callable[..., Any], mode: str) -> Iterator[tuple[Callabl
     if settings.options is None:
         yield function, Compilation(analysis.Analyses())
         return
-    torch._dynamo.reset()
+    _reset_dynamo()
     PyCodeCache.cache_clear()  # a program that was loaded without the poison would never get it
     counters.clear()
     define = PythonWrapperCodegen.define_user_defined_triton_kernel

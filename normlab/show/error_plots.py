@@ -132,16 +132,22 @@ def error_ratios(
         [
             (label(seen.case), seen.case.dtype, name, inputs.index(_input_label(seen.case, usual_width)))
             + (np.nan if figures.nan or figures.inf else figures.error_ratio, figures.limit_ratio)
+            + (figures.verdict,)
             for seen in results
             for name, figures in seen.tensors.items()
             if name in tensors
         ],
-        columns=["label", "dtype", "tensor", "place", "ratio", "limit"],
+        columns=["label", "dtype", "tensor", "place", "ratio", "limit", "verdict"],
     ).astype({"ratio": float, "limit": float})
-    note = "1 is the best that the dtype allows. A missing mark was not run, or is not finite. "
+    shares = (points["label"].map(labels.index) + 0.5) / len(labels)
+    points["height"] = points["place"] + 0.6 * (shares - 0.5)
+    note = (
+        "1 is the best that the dtype allows. A result within the limit is still wrong if a few elements are "
+        "far off. A missing mark was not run, or is not finite."
+    )
     grid, size = (len(dtypes), len(tensors)), (12, 1.4 + len(dtypes) * (0.7 + 0.24 * len(inputs)))
     title = title or "Error ratio as the input gets harder"
-    note += _notes(results.measurements)
+    note = f"{note} {_notes(results.measurements)}".strip()
     with canvas(title, results.environment, grid, size, note, sharex="row", sharey=True) as picture:
         for (dtype, tensor), panel in points.groupby(["dtype", "tensor"]):
             axis = picture.axes[dtypes.index(dtype), tensors.index(tensor)]
@@ -150,10 +156,12 @@ def error_ratios(
                 limits.index, limits, color="#dddddd", height=0.85, linewidth=0, label="within the limit"
             )
             for name, series in panel.groupby("label", sort=False):
-                index = labels.index(name)
-                offset = 0.6 * ((index + 0.5) / len(labels) - 0.5)
-                style = line_style(index) | {"linestyle": "none", "markersize": 5}
-                axis.plot(series["ratio"], series["place"] + offset, label=name, **style)
+                style = line_style(labels.index(name)) | {"linestyle": "none", "markersize": 5}
+                axis.plot(series["ratio"], series["height"], label=name, **style)
+            if len(wrong := panel[panel["verdict"] == "wrong"]):
+                axis.plot(
+                    wrong["ratio"], wrong["height"], "ko", ms=11, fillstyle="none", label="judged wrong"
+                )
             axis.set_title(f"{tensor}, {dtype}")
         for dtype, row in zip(dtypes, picture.axes, strict=True):
             ratios, limits = points.loc[points["dtype"] == dtype, ["ratio", "limit"]].max()

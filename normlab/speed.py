@@ -1,6 +1,7 @@
 """Times targets beside their peers. A result is judged before it is timed."""
 
 import importlib.util
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -17,6 +18,8 @@ from .show.progress import progress
 
 Implementations = dict[str, tuple[str, str]]  # a name, to a target and a mode
 CALL_SHAPE = (512, 768)
+# The host's speed drifts from second to second, so implementations take turns.
+CALL_TURNS = 5
 
 
 def implementations(
@@ -35,15 +38,15 @@ def implementations(
     return chosen | ({"inductor (tuned)": ("torch", "tuned")} if parse("tuned", tuned) else {})
 
 
-def _timed(named: list[tuple[str, Case]], host: bool) -> pd.DataFrame:
+def _timed(named: list[tuple[str, Case]], host: bool, turns: int = 1) -> pd.DataFrame:
     lab = shared_lab()
     if not lab.has_gpu:
         raise UsageError("there is nothing to time without a GPU")
     lab.prepare(case for _, case in named)
     rows = []
-    for name, case in progress(named, "timing", unit="case"):
+    for turn, (name, case) in progress(list(product(range(turns), named)), "timing", unit="case"):
         try:
-            measurement, seconds = lab.remembered("times", case, host)
+            measurement, seconds = lab.remembered("times", case, host, turn)
         except JobFailed as error:
             measurement, seconds = Measurement.without_result(case, "crashed", str(error)), {}
         problem = next(
@@ -62,6 +65,16 @@ def _timed(named: list[tuple[str, Case]], host: bool) -> pd.DataFrame:
     return times
 
 
+def _over_turns(turns: pd.DataFrame) -> pd.DataFrame:
+    """A row for each implementation and pass. A result that was wrong in any turn has no time."""
+    keys = ["implementation", "pass"]
+    same = turns.groupby(keys)
+    problem = same["not timed"].transform("max")
+    figures = {"microseconds": "median", "fastest": "min", "slowest": "max"}
+    times = {name: same["microseconds"].transform(how).where(problem == "") for name, how in figures.items()}
+    return turns.assign(**times, **{"not timed": problem}).drop_duplicates(keys, ignore_index=True)
+
+
 def time_kernels(
     chosen: Implementations, widths: Any, dtypes: Any = "bf16", elements: int = 2**27
 ) -> pd.DataFrame:
@@ -76,6 +89,7 @@ def time_kernels(
 
 
 def time_calls(chosen: Implementations, dtype: str = "bf16") -> pd.DataFrame:
-    """Wall time of one small call, for inference and for training."""
+    """Wall time of one small call, for inference and for training: the median and the range of its turns."""
     dtype = parse("dtype", dtype)
-    return _timed([(name, Case(*how, dtype, CALL_SHAPE)) for name, how in chosen.items()], host=True)
+    named = [(name, Case(*how, dtype, CALL_SHAPE)) for name, how in chosen.items()]
+    return _over_turns(_timed(named, host=True, turns=CALL_TURNS))

@@ -1,9 +1,10 @@
-# The full comparison of speed. It needs a GPU. Add -p tuned true for tuned Inductor, and many more minutes.
+# The full comparison of speed. It needs a GPU. Without tuned Inductor it takes half as long.
 notebooks:
   - notebook: 05_performance
     name: 05_bf16
     parameters:
       modes: eager, compiled
+      tuned: true
   - notebook: 05_performance
     name: 05_other_dtypes
     parameters:

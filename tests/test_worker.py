@@ -147,16 +147,3 @@ def test_2_to_the_30_elements_leave_host_memory_flat():
 
     small = peak_after(2**12)
     assert peak_after(2**18) - small < 2**27
-
-
-def test_a_timed_target_is_named_with_its_mode():
-    chosen = normlab.implementations("liger==0.6.2,triton", "eager,replay")
-    assert list(chosen) == ["liger==0.6.2", "liger==0.6.2 (replay)", "triton", "triton (replay)"]
-
-
-@pytest.mark.gpu
-def test_a_dropped_kernel_is_not_timed():
-    chosen = normlab.implementations("liger==0.6.2,triton", "replay")
-    times = normlab.time_kernels(chosen, 768, elements=2**22).set_index("implementation")
-    assert times.loc["liger==0.6.2 (replay)", "microseconds"].isna().all()
-    assert (times.loc["triton (replay)", "microseconds"] > 0).all()

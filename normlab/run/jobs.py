@@ -124,7 +124,8 @@ class Jobs:
     def loss_curve(self, case: Case, steps: int) -> list[float]:
         return training.loss_curve(self._target(case), case, self.device, steps)
 
-    def times(self, case: Case, host: bool) -> tuple[Measurement, dict[str, float]]:
+    def times(self, case: Case, host: bool, turn: int) -> tuple[Measurement, dict[str, float]]:
+        """`turn` only tells repeats apart, since the caller remembers answers."""
         try:
             return benchmark.checked_times(self._target(case), case, host)
         except UsageError:

@@ -16,7 +16,7 @@ MOST_CALLS_PER_GRAPH = 16
 # The graphs take turns, so that a drifting clock slows an implementation and its ceiling alike.
 ROUNDS = 4
 SECONDS_PER_TURN = 0.008
-HOST_BATCHES = 15
+HOST_BATCHES = 3
 CALLS_PER_HOST_BATCH = 100
 
 

@@ -109,15 +109,17 @@ def share_of_ceiling(times: pd.DataFrame) -> Picture:
 def call_cost(times: pd.DataFrame) -> Picture:
     note = (
         f"Wall time per call at {times['rows'].iloc[0]}x{times['width'].iloc[0]}, where the host is the "
-        "limit."
+        "limit. Bars are medians over several turns, and lines run from the fastest turn to the slowest."
     )
     with canvas(
         "The cost of one call", times.attrs["environment"], (1, 2), (11, 3.4), note, sharey=True
     ) as picture:
         for axis, (use, series) in zip(picture.axes[0], times.groupby("pass", sort=False), strict=False):
-            bars = axis.barh(series["implementation"].map(literal), series["microseconds"], color=COLOURS[0])
+            middle = series["microseconds"]
+            spread = middle - series["fastest"], series["slowest"] - middle
+            bars = axis.barh(series["implementation"].map(literal), middle, xerr=spread, color=COLOURS[5])
             axis.grid(False, axis="y")
-            axis.bar_label(bars, fmt="%.1f", padding=3)
+            axis.bar_label(bars, middle.map("{:.1f}".format), padding=3)
             axis.set(title=use, xlabel="microseconds", ylim=(len(series) - 0.5, -0.5))
             axis.margins(x=0.15)
     return picture

@@ -1,4 +1,4 @@
-# The full comparison of speed. It needs a GPU. Without tuned Inductor it takes half as long.
+# The full comparison of speed. It needs a GPU. Tuned Inductor takes minutes, and -p tuned false leaves it out.
 notebooks:
   - notebook: 05_performance
     name: 05_bf16
@@ -13,5 +13,5 @@ notebooks:
   - notebook: 05_performance
     name: 05_other_widths
     parameters:
-      widths: 1000, 1001, 1600, 2560, 4097, 7168, 50257
+      widths: 1000, 1001, 1600, 2560, 4097, 7168, 50257, 262144
       peers: torch

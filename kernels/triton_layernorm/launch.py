@@ -1,6 +1,7 @@
 """Getting a kernel onto a device, at little cost to the host."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from triton_layernorm.tuning import INTERPRETER, Hardware
 
 # The argument list of Triton's C launcher is private and changes between releases.
 _KNOWS_C_LAUNCHER = triton.__version__.startswith("3.6.") and torch.version.hip is None
+
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]  # shape, strides and dtype
+Relaunch = Callable[[int, list[Any]], None]  # programs, and the arguments that are not constants
 
 
 def hardware_of(device: torch.device) -> Hardware:
@@ -38,25 +42,32 @@ def _triton_device_type() -> str | None:
         return None
 
 
-def _relauncher(compiled: Any, gpu: int) -> Callable[..., None]:
-    """A function `(programs, *arguments)` that launches a compiled kernel on the current stream."""
+def _relauncher(compiled: Any, gpu: int, constants: tuple[int, ...]) -> Relaunch:
+    """A function that launches a compiled kernel on the current stream."""
     if not _KNOWS_C_LAUNCHER or compiled.run.global_scratch_size or compiled.run.profile_scratch_size:
-        return lambda programs, *arguments: compiled[(programs, 1, 1)](*arguments)
+        return lambda programs, arguments: compiled[(programs, 1, 1)](*arguments, *constants)
 
     launch, current_stream = compiled.run.launch, driver.active.get_current_stream
     no_scratch, no_hooks = (None, None), (None, None, None)
     flags = (compiled.run.launch_cooperative_grid, compiled.run.launch_pdl)
     fixed = (compiled.function, *flags, *no_scratch, compiled.packed_metadata, *no_hooks)
-    return lambda programs, *arguments: launch(programs, 1, 1, current_stream(gpu), *fixed, *arguments)
+    return lambda programs, arguments: launch(
+        programs, 1, 1, current_stream(gpu), *fixed, *arguments, *constants
+    )
 
 
-def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
-    """`torch.empty_strided` for a device, which must be the current one when it is called."""
+def allocator_lookup(device: torch.device) -> Callable[[], Allocator]:
+    """Finds `torch.empty_strided` for a device, which must be the current one when that is called.
+
+    It is looked up for each pass, since a memory checker may have replaced it.
+    """
     guards: Any = torch._C._dynamo.guards
     if device.type == "cuda" and hasattr(guards, "_empty_strided_cuda"):
         # Inductor's programs allocate this way, in half the time. Training makes six allocations a call.
-        return lambda shape, strides, dtype: guards._empty_strided_cuda(shape, strides, dtype)
-    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        return partial(getattr, guards, "_empty_strided_cuda")
+    return lambda: (
+        lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    )
 
 
 class Launcher:
@@ -74,7 +85,7 @@ class Launcher:
         # Left to itself the compiler fuses different multiplies in different specialisations, and y would
         # depend on whether gradients are wanted. The kernels call `tl.fma` where they mean it.
         self._options = {"enable_fp_fusion": False, **options}
-        self._relaunch: Callable[..., None] | None = None
+        self._relaunch: Relaunch | None = None
 
     def __call__(self, programs: int, tensors: tuple[Tensor | None, ...], *scalars: float) -> None:
         # Profilers watch launches through this hook: a function in Triton 3.4, and a chain of them later.
@@ -82,8 +93,9 @@ class Launcher:
         if self._relaunch is None or getattr(hook, "calls", hook):
             compiled = self._kernel[(programs,)](*tensors, *scalars, *self._constants, **self._options)
             if self._gpu is not None and compiled is not None:
-                self._relaunch = _relauncher(compiled, self._gpu)
+                self._relaunch = _relauncher(compiled, self._gpu, self._constants)
         else:
             # Given a tensor in place of its address, the launcher would ask the CUDA driver about it.
-            addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-            self._relaunch(programs, *addresses, *scalars, *self._constants)
+            arguments: list[Any] = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+            arguments += scalars
+            self._relaunch(programs, arguments)

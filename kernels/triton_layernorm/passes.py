@@ -4,7 +4,7 @@ A small LayerNorm takes less time on the GPU than Python takes to start it, so w
 and dtypes alone is worked out once, in `passes_for`.
 """
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import prod
 
 import torch
@@ -12,25 +12,28 @@ from torch import Tensor
 
 from triton_layernorm import arguments
 from triton_layernorm.arguments import Signature
-from triton_layernorm.launch import allocator
+from triton_layernorm.launch import allocator_lookup
 from triton_layernorm.plans import BackwardPlan, Layout, backward_plan, forward_plan
 
 Needs = tuple[bool, ...]  # whether dx, dw and db are needed
+Allocation = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides and dtype
 
 
-def _packed(tensor: Tensor | None) -> Tensor | None:
-    """The tensor, contiguous and 16-byte aligned.
+def _packed(*tensors: Tensor | None) -> list[Tensor | None]:
+    """The tensors, contiguous and 16-byte aligned.
 
     Triton orders a sum by the alignment it sees, so a kernel for unaligned tensors would give other bits.
     """
-    if tensor is None or (tensor.is_contiguous() and not tensor.data_ptr() % 16 and not tensor.is_neg()):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return [
+        tensor
+        if tensor is None or (tensor.is_contiguous() and not tensor.data_ptr() % 16 and not tensor.is_neg())
+        else tensor.clone(memory_format=torch.contiguous_format)
+        for tensor in tensors
+    ]
 
 
-def _with_strides(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """A shape, and the strides of a contiguous tensor that has it."""
-    return shape, tuple(prod(max(size, 1) for size in shape[i + 1 :]) for i in range(len(shape)))
+def _contiguous(shape: tuple[int, ...], dtype: torch.dtype) -> Allocation:
+    return shape, tuple(prod(max(size, 1) for size in shape[i + 1 :]) for i in range(len(shape))), dtype
 
 
 class Passes:
@@ -41,14 +44,14 @@ class Passes:
     ) -> None:
         self.layout = layout
         self.normalized_shape = normalized_shape
+        self._shape = leading_shape + normalized_shape
         self._rows = prod(leading_shape)
         self._is_empty = self._rows * layout.width == 0
-        self._empty = allocator(layout.device)
-        self._like_x = _with_strides(leading_shape + normalized_shape)
-        self._like_weight = _with_strides(normalized_shape)
-        self._like_statistics = _with_strides((3, self._rows))
+        self._allocator = allocator_lookup(layout.device)
+        self._y = _contiguous(self._shape, layout.y)
+        self._statistics = _contiguous((3, self._rows), torch.float32)
         self._has_other_gpus = layout.device.type == "cuda" and torch.cuda.device_count() > 1
-        self._backward: dict[Needs, tuple[BackwardPlan, int]] = {}
+        self._backward = cache(self._prepare_backward)
         if not self._is_empty:
             self._forward = forward_plan(layout)
             self._programs = self._forward.programs(self._rows)
@@ -61,39 +64,48 @@ class Passes:
             with torch.cuda.device(self.layout.device):
                 return self.forward(x, weight, bias, eps, keep_statistics)
 
-        y = self._empty(*self._like_x, self.layout.y)
-        statistics = self._empty(*self._like_statistics, torch.float32) if keep_statistics else None
+        empty = self._allocator()
+        y = empty(*self._y)
+        statistics = empty(*self._statistics) if keep_statistics else None
         if self._is_empty:
             return y, None if statistics is None else statistics.zero_()
 
         launch = self._forward.launch if keep_statistics else self._forward.launch_without_statistics
-        launch(self._programs, (_packed(x), _packed(weight), _packed(bias), y, statistics), self._rows, eps)
+        launch(self._programs, (*_packed(x, weight, bias), y, statistics), self._rows, eps)
         return y, statistics
+
+    def _prepare_backward(self, *needs: bool) -> tuple[BackwardPlan | None, int, list[Allocation | None]]:
+        """The plan, its groups, and how to allocate dx, dw, db and the groups' shares of the last two."""
+        layout = self.layout
+        shapes = (self._shape, self.normalized_shape, self.normalized_shape)
+        gradients = [
+            _contiguous(shape, dtype) if needed and dtype else None
+            for needed, shape, dtype in zip(
+                needs, shapes, (layout.x, layout.weight, layout.bias), strict=True
+            )
+        ]
+        if self._is_empty:
+            return None, 0, [*gradients, None]
+        plan = backward_plan(layout, *needs)
+        groups = plan.groups(self._rows)
+        shares = _contiguous((groups * 2 * layout.width,), torch.float32) if any(needs[1:]) else None
+        return plan, groups, [*gradients, shares]
 
     def backward(
         self, dy: Tensor, x: Tensor, weight: Tensor | None, statistics: Tensor, needs: Needs
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """dx, dw and db, with None for each that is not needed."""
-        layout, empty = self.layout, self._empty
-        if self._has_other_gpus and torch.cuda.current_device() != layout.device.index:
-            with torch.cuda.device(layout.device):
+        if self._has_other_gpus and torch.cuda.current_device() != self.layout.device.index:
+            with torch.cuda.device(self.layout.device):
                 return self.backward(dy, x, weight, statistics, needs)
 
-        needs_dx, needs_dw, needs_db = needs
-        dx = empty(*self._like_x, layout.x) if needs_dx else None
-        dw = empty(*self._like_weight, layout.weight) if needs_dw and layout.weight else None
-        db = empty(*self._like_weight, layout.bias) if needs_db and layout.bias else None
-        if self._is_empty:
+        plan, groups, allocations = self._backward(*needs)
+        empty = self._allocator()
+        dx, dw, db, shares = [None if each is None else empty(*each) for each in allocations]
+        if plan is None:
             return dx, None if dw is None else dw.zero_(), None if db is None else db.zero_()
 
-        if needs not in self._backward:
-            plan = backward_plan(layout, *needs)
-            self._backward[needs] = plan, plan.groups(self._rows)
-        plan, groups = self._backward[needs]
-        shares = empty((groups * 2 * layout.width,), (1,), torch.float32) if needs_dw or needs_db else None
-        plan.walk(
-            groups, (_packed(dy), _packed(x), _packed(weight), _packed(statistics), dx, shares), self._rows
-        )
+        plan.walk(groups, (*_packed(dy, x, weight, statistics), dx, shares), self._rows)
         if shares is not None:
             plan.finish(plan.finish_programs, (shares, dw, db), groups)
         return dx, dw, db

@@ -1,5 +1,6 @@
 import os
 import signal
+import signal
 import subprocess
 import sys
 import time
@@ -32,6 +33,8 @@ def cli(*arguments):
 
 def start(*arguments, **options):
     command = [sys.executable, "-m", "normlab", *map(str, arguments)]
+    # Tests that run as a shell's background job would pass on their deafness to Ctrl-C.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
 
 

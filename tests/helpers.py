@@ -1,6 +1,5 @@
 import os
 import signal
-import signal
 import subprocess
 import sys
 import time

@@ -1,31 +1,72 @@
-"""Did torch.compile change a norm kernel's result, is that a bug or rounding, and why?"""
+"""Did torch.compile change a kernel's result, is that a bug or rounding, and why?"""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from normlab.core.cases import Case, Recipe
+    from normlab.core.errors import UsageError
+    from normlab.ops.norm.capture import capture
+    from normlab.params.parameters import cases, parameters
+    from normlab.publish.data import load
+    from normlab.publish.report import Report
+    from normlab.show.display import code, table
+    from normlab.show.results import Results
+    from normlab.show.tables import program_diff
+    from normlab.studies.checking import captured, check, differences, environment, judge, tensors, train
+    from normlab.studies.speed import implementations, time_calls, time_kernels
+    from normlab.studies.versions import affected_releases, scan_versions
+
+__all__ = [
+    "Case",
+    "Recipe",
+    "Report",
+    "Results",
+    "UsageError",
+    "affected_releases",
+    "capture",
+    "captured",
+    "cases",
+    "check",
+    "code",
+    "differences",
+    "environment",
+    "implementations",
+    "judge",
+    "load",
+    "parameters",
+    "program_diff",
+    "scan_versions",
+    "table",
+    "tensors",
+    "time_calls",
+    "time_kernels",
+    "train",
+]
 
 # Imported on first use: the worker shares this package, and has neither pandas nor matplotlib.
 _HOMES = {
-    "describe.cases": ("Case", "Recipe"),
-    "describe.errors": ("UsageError",),
-    "describe.parameters": ("cases", "parameters"),
-    "experiments": ("captured", "check", "differences", "environment", "judge", "tensors", "train"),
-    "measure.capture": ("capture",),
+    "core.cases": ("Case", "Recipe"),
+    "core.errors": ("UsageError",),
+    "ops.norm.capture": ("capture",),
+    "params.parameters": ("cases", "parameters"),
     "publish.data": ("load",),
     "publish.report": ("Report",),
     "show.display": ("code", "table"),
     "show.results": ("Results",),
     "show.tables": ("program_diff",),
-    "speed": ("implementations", "time_calls", "time_kernels"),
-    "versions": ("affected_releases", "scan_versions"),
+    "studies.checking": ("captured", "check", "differences", "environment", "judge", "tensors", "train"),
+    "studies.speed": ("implementations", "time_calls", "time_kernels"),
+    "studies.versions": ("affected_releases", "scan_versions"),
 }
-__all__ = sorted(name for names in _HOMES.values() for name in names)
 
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of these
 
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
-    raise AttributeError(f"normlab has no {name!r}")
+    def __getattr__(name):
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+        raise AttributeError(f"normlab has no {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,5 @@
 import sys
 
-from normlab.publish.cli import main
+from normlab.cli.main import main
 
 sys.exit(main())

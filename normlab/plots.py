@@ -1,7 +1,7 @@
 """Figures. Each function gives a Picture, whose `.figure` is the matplotlib figure."""
 
-from .show.error_plots import error_map, error_ratios, histograms
-from .show.study_plots import call_cost, loss_curves, share_of_ceiling, version_map
+from normlab.show.error_plots import error_map, error_ratios, histograms
+from normlab.show.study_plots import call_cost, loss_curves, share_of_ceiling, version_map
 
 __all__ = [
     "call_cost",

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from normlab.run.internals import emulation
+from normlab.worker.internals import emulation
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

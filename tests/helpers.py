@@ -7,7 +7,7 @@ from pathlib import Path
 
 import nbformat
 
-from normlab.publish.cli import main
+from normlab.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 SMALL = "4,8,96"

@@ -6,7 +6,7 @@ import torch
 import layernorm_specimens
 import normlab
 from helpers import SMALL, kinds, target
-from normlab.run.lab import shared_lab
+from normlab.session.session import shared_session
 from targets import faulty
 
 KINDS = "|".join(kind.replace("-", "_") for kind in layernorm_specimens.SPECIMENS)
@@ -70,5 +70,5 @@ def test_huge_finds_32_bit_offsets():
     results = normlab.check(
         target("faulty", "offsets_in_32_bits"), dtypes="bf16", modes="eager", huge=True, backward=False
     )
-    shared_lab().close()  # it holds on to that memory
+    shared_session().close()  # it holds on to that memory
     assert kinds(results) == ["index-overflow"] and "2,147,483,648 elements" in results.faults[0].summary

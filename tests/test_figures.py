@@ -3,14 +3,14 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from normlab.measure import inputs as input_module
 
 from normlab import Case, Recipe
-from normlab.describe.cases import DTYPES
-from normlab.measure import inputs as input_module
-from normlab.measure.figures import DEFAULT_ATOL, DEFAULT_RTOL, spacing
-from normlab.measure.inputs import copies, make_inputs, torch_dtype
-from normlab.measure.judge import checksum, judge, rows_of
-from normlab.measure.reference import reference
+from normlab.compare.tally import DEFAULT_ATOL, DEFAULT_RTOL, spacing
+from normlab.core.cases import DTYPES
+from normlab.ops.norm.comparing import checksum, judge, rows_of
+from normlab.ops.norm.formula import reference
+from normlab.ops.norm.inputs import copies, make_inputs, torch_dtype
 
 seeded = settings(derandomize=True, max_examples=30, deadline=None, database=None)
 any_case = st.builds(

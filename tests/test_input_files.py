@@ -6,8 +6,8 @@ from safetensors.torch import save_file
 import layernorm_specimens
 import normlab
 from normlab import UsageError
-from normlab.describe.values import GPT2_ACTIVATIONS
-from normlab.measure.input_files import read_layer, read_layers
+from normlab.ops.norm.input_files import read_layer, read_layers
+from normlab.params.values import GPT2_ACTIVATIONS
 
 X = torch.arange(24.0).view(3, 8)
 

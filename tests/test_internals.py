@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from normlab.run import memory
-from normlab.run.internals import analysis
+from normlab.worker import memory
+from normlab.worker.internals import analysis
 
 PRIVATE_NAMES = [
     "torch._C:_dynamo.guards._empty_strided_cpu",
@@ -52,7 +52,7 @@ def test_no_private_name_has_moved():
             return True
         return False
 
-    assert not list(filter(has_moved, PRIVATE_NAMES)), "update normlab/run/internals for this release"
+    assert not list(filter(has_moved, PRIVATE_NAMES)), "update normlab/worker/internals for this release"
 
 
 def test_the_installed_fallback_is_told_from_its_behaviour():

@@ -16,12 +16,12 @@ import pytest
 
 import normlab
 from helpers import ROOT, cli, environment, is_running, pid_written_to, target, wait_until, write_notebook
-from normlab.explain import version_map
 from normlab.publish import data, pages
 from normlab.publish.batch import declared_parameters
-from normlab.run.environments import download_notice
-from normlab.run.lab import Lab
-from normlab.run.releases import published
+from normlab.session.environments import download_notice
+from normlab.session.releases import published
+from normlab.session.session import Session
+from normlab.studies import version_map
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 HOSTILE_NAME = "=<img src=x onerror=alert(1)>$a$|*b*.py"
@@ -192,7 +192,7 @@ def test_plain_papermill_refuses_what_it_would_misread(tmp_path, name, value, wo
 
 
 def test_a_scan_resumes_and_a_broken_environment_costs_only_its_cells(rendered, capsys):
-    lab = Lab()  # it has measured nothing, and the rendered notebook left these cells in the cache
+    lab = Session()  # it has measured nothing, and the rendered notebook left these cells in the cache
     cells = list(version_map.scan_installed(lab, ["0.6.2"], "bf16"))
     lab.close()
     assert cells[1]["outcome"] == "kernel dropped" and not lab.liger_versions

@@ -8,23 +8,24 @@ import layernorm_specimens
 import normlab
 from helpers import cli
 from normlab import Case
-from normlab.explain.compiling import compiler_findings, dropped_kernels
-from normlab.explain.investigation import pairs_of
-from normlab.run.environments import python_with_torch
-from normlab.run.lab import Lab, shared_lab
+from normlab.diagnose.compiling import compiler_findings
+from normlab.diagnose.dropped import dropped_kernels
+from normlab.diagnose.investigation import pairs_of
+from normlab.session.environments import python_with_torch
+from normlab.session.session import Session, shared_session
 
 pytestmark = pytest.mark.old_torch
 
 
 @pytest.fixture(scope="module")
 def old():
-    with closing(Lab(python_with_torch("2.8.0"))) as lab:
-        assert (lab.environment["torch"][:5], lab.environment["triton"]) == ("2.8.0", "3.4.0")
-        yield lab
+    with closing(Session(python_with_torch("2.8.0"))) as session:
+        assert (session.environment["torch"][:5], session.environment["triton"]) == ("2.8.0", "3.4.0")
+        yield session
 
 
-def pair(lab, target, mode, dtype="bf16"):
-    return pairs_of(lab, [lab.measure(Case(target, mode, dtype, (4, 8, 768)))])[0]
+def pair(session, target, mode, dtype="bf16"):
+    return pairs_of(session, [session.measure(Case(target, mode, dtype, (4, 8, 768)))])[0]
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
@@ -42,7 +43,7 @@ def test_sound_kernels_are_kept(old, target):
 
 @pytest.mark.parametrize("target", ["liger==0.6.2", layernorm_specimens.target("kernel-dropped")])
 def test_replay_drops_the_same_launches(old, target):
-    real, replayed = pair(old, target, "compiled"), pair(shared_lab(), target, "replay")
+    real, replayed = pair(old, target, "compiled"), pair(shared_session(), target, "replay")
     assert dropped_kernels(*real) == dropped_kernels(*replayed) != []
     assert real[0].evidence.launches == replayed[0].evidence.launches
 

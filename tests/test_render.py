@@ -12,7 +12,7 @@ from helpers import ROOT, cli, is_running, pid_written_to, start, wait_until, wr
 from normlab.publish.batch import Run
 from normlab.publish.overview import verdict_table
 from normlab.publish.staleness import run_fingerprint
-from normlab.run.releases import published
+from normlab.session.releases import published
 
 # What report.finish() leaves, without the seconds that a worker takes to start.
 FINISH = """

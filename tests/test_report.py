@@ -10,9 +10,9 @@ import layernorm_specimens
 import normlab
 from helpers import SMALL, cli, kinds, target
 from normlab import Case, Recipe
-from normlab.run.internals.compiler import compiling
-from normlab.run.lab import Lab
-from normlab.run.measuring import measure
+from normlab.session.session import Session
+from normlab.worker.internals.compiler import compiling
+from normlab.worker.measuring import measure
 
 
 def test_check_names_the_dropped_kernel_in_liger(tmp_path, capsys):
@@ -35,8 +35,8 @@ def test_replay_leaves_the_fixed_release_alone():
 
 def test_an_interpreted_launch_does_not_spoil_the_analysis():
     # In a new worker, so that the launch comes first. This release's backward calls Python's min.
-    with closing(Lab()) as lab:
-        seen = lab.measure(Case("liger==0.6.5", "replay", shape=(8, 64)))
+    with closing(Session()) as session:
+        seen = session.measure(Case("liger==0.6.5", "replay", shape=(8, 64)))
     assert not seen.evidence.analysis_failures and seen.having("ok") == ("y", "dx", "dw", "db")
 
 

@@ -11,7 +11,7 @@ import layernorm_specimens
 import normlab
 from helpers import SMALL, kinds
 from layernorm_specimens import SPECIMENS
-from normlab.explain.detectors import DETECTORS
+from normlab.diagnose.detectors import DETECTORS
 
 NOTES = ("rounding", "scalar-widened", "refused")
 FAULTS = [

@@ -5,7 +5,7 @@ import pytest
 
 import normlab
 from normlab import plots
-from normlab.speed import _over_turns
+from normlab.studies.speed import _over_turns
 
 
 def test_a_timed_target_is_named_with_its_mode():

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import normlab
 from normlab import UsageError
-from normlab.describe.parameters import PARSERS, parse
-from normlab.describe.privacy import scrub
+from normlab.core.privacy import scrub
+from normlab.params.parameters import PARSERS, parse
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 

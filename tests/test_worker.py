@@ -7,8 +7,8 @@ import pytest
 
 import normlab
 from helpers import SMALL, cli, environment, is_running, kinds, pid_written_to, start, target, wait_until
-from normlab.describe.cell_source import module_source
-from normlab.run.lab import shared_lab
+from normlab.params.cell_source import module_source
+from normlab.session.session import shared_session
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_2_to_the_30_elements_leave_host_memory_flat():
             "dw",
             "db",
         )
-        status = Path(f"/proc/{shared_lab()._worker._process.pid}/status").read_text()
+        status = Path(f"/proc/{shared_session()._worker._process.pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
     small = peak_after(2**12)

@@ -13,11 +13,11 @@ from typing import Any
 import nbformat
 import yaml
 
-from normlab.describe.cases import shape_text
-from normlab.describe.errors import UsageError, unknown
-from normlab.describe.parameters import PARSERS, parse, refuse_unknown
-from normlab.describe.privacy import public_path, scrub
-from normlab.describe.targets import locate
+from normlab.core.cases import shape_text
+from normlab.core.errors import UsageError, unknown
+from normlab.core.privacy import public_path, scrub
+from normlab.core.targets import locate
+from normlab.params.parameters import PARSERS, parse, refuse_unknown
 
 MAX_RUNS = 200
 MAX_BYTES = 2**20

@@ -7,9 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from normlab.describe.errors import UsageError
-from normlab.describe.files import write_whole
-from normlab.describe.privacy import public_path
+from normlab.core.errors import UsageError
+from normlab.core.files import write_whole
+from normlab.core.privacy import public_path
 from normlab.show.records import finding_record, measurement_records, strict
 from normlab.show.results import Results
 

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from normlab.describe.errors import UsageError
-from normlab.describe.measurement import FAULTY
+from normlab.core.errors import UsageError
+from normlab.core.measurement import FAULTY
+from normlab.publish import data
 from normlab.show.display import cell_text
 from normlab.show.records import CASE_KEYS
-
-from . import data
 
 ERROR_NOISE = 2.0  # the order of a sum alone moves an fp32 error ratio this far
 SPEED_NOISE = {"speed": 1.05, "calls": 1.5}  # the host's times vary far more than the GPU's

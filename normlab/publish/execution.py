@@ -17,11 +17,10 @@ from nbclient.exceptions import DeadKernelError
 from papermill.exceptions import PapermillExecutionError
 from tqdm import tqdm
 
-from normlab.describe.privacy import scrub
-
-from .batch import Run
-from .relay import InnerProgress, Printed
-from .report import DATA_FILE_VARIABLE
+from normlab.core.privacy import scrub
+from normlab.publish.batch import Run
+from normlab.publish.relay import InnerProgress, Printed
+from normlab.publish.report import DATA_FILE_VARIABLE
 
 
 @contextmanager

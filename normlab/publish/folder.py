@@ -9,10 +9,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from normlab.describe.errors import UsageError
-from normlab.describe.privacy import public_path
-
-from . import data
+from normlab.core.errors import UsageError
+from normlab.core.privacy import public_path
+from normlab.publish import data
 
 SUFFIXES = (".ipynb", ".html", ".json", ".csv", ".png")
 STAGING, PREVIOUS = ".staging", "previous"

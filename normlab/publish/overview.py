@@ -4,8 +4,8 @@ from typing import Any
 
 import pandas as pd
 
-from normlab.describe.cases import DTYPES, TENSORS, Recipe
-from normlab.describe.measurement import VERDICTS
+from normlab.core.cases import DTYPES, TENSORS, Recipe
+from normlab.core.measurement import VERDICTS
 
 _PLAIN_INPUTS = (str(Recipe()), str(Recipe(unit_parameters=True)))
 

@@ -16,14 +16,13 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
-from normlab.describe.errors import UsageError
-from normlab.describe.files import write_whole
-from normlab.describe.modes import REPLAY_NOTE
+from normlab.core.errors import UsageError
+from normlab.core.files import write_whole
+from normlab.core.modes import REPLAY_NOTE
+from normlab.publish import data
+from normlab.publish.folder import PREVIOUS, Folder
+from normlab.publish.overview import verdict_table
 from normlab.show.records import hardware
-
-from . import data
-from .folder import PREVIOUS, Folder
-from .overview import verdict_table
 
 LIST_MARK = "<!-- Written by normlab render. -->"
 

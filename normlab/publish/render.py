@@ -9,16 +9,15 @@ from typing import Any
 import nbformat
 from tqdm import tqdm
 
-from normlab.describe.files import write_whole
-from normlab.describe.privacy import scrub
-from normlab.run.lab import Lab
+from normlab.core.files import write_whole
+from normlab.core.privacy import scrub
+from normlab.publish import data, pages
+from normlab.publish.batch import Run
+from normlab.publish.execution import execute
+from normlab.publish.folder import Folder, default_name, refuse_foreign
+from normlab.publish.staleness import run_fingerprint
+from normlab.session.session import Session
 from normlab.show.records import strict
-
-from . import data, pages
-from .batch import Run
-from .execution import execute
-from .folder import Folder, default_name, refuse_foreign
-from .staleness import run_fingerprint
 
 
 def _render_one(run: Run, record: dict[str, Any], staging: Path, bar: tqdm) -> dict[str, Any]:
@@ -53,9 +52,9 @@ def render(
     """The folder, and the record of each run."""
     if out:
         refuse_foreign(out)
-    lab = Lab()
-    environment = lab.environment
-    lab.close()
+    session = Session()
+    environment = session.environment
+    session.close()
     folder = Folder(out or Path("results") / default_name(environment))
     records: dict[str, dict[str, Any]] = {
         run.name: {"name": run.name, "title": run.name, "status": "not run", "command": scrub(command)}

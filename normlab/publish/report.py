@@ -6,12 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from normlab import experiments
+from normlab.publish import data
 from normlab.show import display
 from normlab.show.records import hardware
 from normlab.show.results import Results
-
-from . import data
+from normlab.studies import checking
 
 DATA_FILE_VARIABLE = "NORMLAB_DATA_FILE"  # how `render` tells a notebook where to save
 
@@ -20,7 +19,7 @@ class Report:
     """Displays as the line that names the hardware."""
 
     def __init__(self) -> None:
-        self.environment = experiments.environment()
+        self.environment = checking.environment()
         self._results: list[Results] = []
         self._conclusions: dict[str, str] = {}
         self._tables: dict[str, list[dict[Any, Any]]] = {}
@@ -47,7 +46,7 @@ class Report:
         conclusions = [text for text in self._conclusions.values() if text]
         if path := data_file or os.environ.get(DATA_FILE_VARIABLE):
             extra = self._tables | {"conclusions": conclusions}
-            data.write(Path(path), data.document(experiments.environment(), self._results, **extra))
+            data.write(Path(path), data.document(checking.environment(), self._results, **extra))
         return display.joined(map(display.paragraph, conclusions))
 
     def _shown(self) -> display.Shown:

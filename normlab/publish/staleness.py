@@ -4,13 +4,13 @@ import hashlib
 import os
 from typing import Any
 
-from normlab.describe.parameters import parse
-from normlab.describe.targets import fingerprint, is_liger, own_fingerprint
-from normlab.explain.version_map import chosen_releases
-from normlab.run.environments import exact_release
-from normlab.run.releases import provide_liger
-
-from .batch import Run, declared_parameters
+from normlab.core.targets import is_liger
+from normlab.params.parameters import parse
+from normlab.publish.batch import Run, declared_parameters
+from normlab.session.environments import exact_release
+from normlab.session.releases import provide_liger
+from normlab.session.sources import fingerprint, own_fingerprint
+from normlab.studies.version_map import chosen_releases
 
 
 def _targets(parameters: dict[str, Any]) -> list[str]:

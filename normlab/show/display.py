@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from normlab.describe.cases import shape_text
-from normlab.describe.measurement import FAULTY
-from normlab.describe.privacy import scrub
+from normlab.core.cases import shape_text
+from normlab.core.measurement import FAULTY
+from normlab.core.privacy import scrub
 
 MAX_ROWS = 200
 

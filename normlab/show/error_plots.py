@@ -6,13 +6,12 @@ import seaborn as sns
 from matplotlib.colors import LogNorm
 from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 
-from normlab.describe.cases import Case, shape_text
-from normlab.describe.measurement import ABSOLUTE_OCTAVES, SPACING_OCTAVES, Measurement
-from normlab.describe.modes import REPLAY_NOTE
-
-from .canvas import Picture, canvas, legend, line_style, literal
-from .display import cell_text
-from .results import Results
+from normlab.core.cases import Case, shape_text
+from normlab.core.measurement import ABSOLUTE_OCTAVES, SPACING_OCTAVES, Measurement
+from normlab.core.modes import REPLAY_NOTE
+from normlab.show.canvas import Picture, canvas, legend, line_style, literal
+from normlab.show.display import cell_text
+from normlab.show.results import Results
 
 _UNITS = {
     "absolute": (ABSOLUTE_OCTAVES, "absolute error"),

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from normlab.describe.cases import Case
-from normlab.describe.measurement import Measurement
-from normlab.describe.privacy import scrub
-from normlab.explain.finding import Finding
+from normlab.core.cases import Case
+from normlab.core.finding import Finding
+from normlab.core.measurement import Measurement
+from normlab.core.privacy import scrub
 
 CASE_KEYS = ("target", "op", "mode", "dtype", "shape", "input", "eps", "seed", "backward", "memory")
 _INTERNAL = ("distribution", "checksum", "limit_rms")

@@ -7,12 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from normlab.describe.errors import UsageError
-from normlab.describe.measurement import Measurement
-from normlab.explain.finding import Finding, listed
-
-from . import display, tables
-from .records import case_record, finding_record, measurement_records
+from normlab.core.errors import UsageError
+from normlab.core.finding import Finding, listed
+from normlab.core.measurement import Measurement
+from normlab.show import display, tables
+from normlab.show.records import case_record, finding_record, measurement_records
 
 
 @dataclass

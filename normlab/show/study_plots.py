@@ -6,9 +6,8 @@ import seaborn as sns
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 
-from normlab.describe.modes import REPLAY_NOTE
-
-from .canvas import COLOURS, Picture, canvas, legend, line_style, literal
+from normlab.core.modes import REPLAY_NOTE
+from normlab.show.canvas import COLOURS, Picture, canvas, legend, line_style, literal
 
 # The word in each cell says it too, so colour is never the only sign.
 _OUTCOME_STYLE = {

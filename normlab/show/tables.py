@@ -6,11 +6,10 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from normlab.describe.cases import TENSORS
-from normlab.describe.measurement import Measurement
-
-from .display import cell_text
-from .records import CASE_KEYS, case_record
+from normlab.core.cases import TENSORS
+from normlab.core.measurement import Measurement
+from normlab.show.display import cell_text
+from normlab.show.records import CASE_KEYS, case_record
 
 _ALWAYS = ("target", "mode", "dtype")
 

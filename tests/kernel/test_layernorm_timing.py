@@ -4,7 +4,7 @@ import pytest
 import torch
 from layernorm_checks import error_ratio, ours, random_inputs, reference, results, torchs
 
-from normlab.run import cudnn_peer, timing
+from normlab.ops.norm import cudnn_peer, timing
 
 pytestmark = pytest.mark.gpu
 

@@ -1,0 +1,94 @@
+"""The command line. Exit codes: 0 fine, 1 a fault or a regression, 2 bad usage or a broken run."""
+
+import argparse
+import shlex
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from normlab.core.cases import DTYPES, REPORT_SHAPE, shape_text
+from normlab.core.errors import UsageError
+from normlab.core.modes import DEFAULT_MODES, MODES
+from normlab.core.targets import FORMS
+from normlab.session.session import DEFAULT_TIMEOUT
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; {' '.join(self.format_usage().split())}")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="normlab", description="Did torch.compile change a norm kernel's result, and why?")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    check = commands.add_parser("check", help="judge one target, and name the cause of any fault")
+    check.add_argument("target", help=", ".join(FORMS))
+    check.add_argument("--op", default="layer_norm", help="layer_norm (default) or rms_norm")
+    check.add_argument("--dtypes", default=",".join(DTYPES), help="default: %(default)s")
+    check.add_argument("--shape", default=shape_text(REPORT_SHAPE), help="width last; default: %(default)s")
+    check.add_argument(
+        "--modes", default=",".join(DEFAULT_MODES), help=f"from {', '.join(MODES)}; default: %(default)s"
+    )
+    check.add_argument("--forward-only", dest="backward", action="store_false", help="judge y alone")
+    check.add_argument("--eps", default="1e-5", help="default: %(default)s")
+    check.add_argument("--seed", default="42", help="default: %(default)s")
+    check.add_argument("--input", metavar="FILE", help="activations (.safetensors, .pt or .npy), or gpt2")
+    check.add_argument("--layer", help="one layer of that file; default: all")
+    check.add_argument(
+        "--huge", action="store_true", help="also probe over 2^31 elements (needs 65 GB of GPU memory)"
+    )
+    check.add_argument(
+        "--timeout", default=DEFAULT_TIMEOUT, help="seconds for each case; default: %(default)s"
+    )
+    check.add_argument("--json", metavar="FILE", type=Path, help="save the measurements and findings")
+    check.add_argument("--scripts", metavar="DIR", type=Path, help="save a script that reproduces each fault")
+
+    render = commands.add_parser("render", help="run a batch of notebooks into a results folder")
+    render.add_argument(
+        "batch", nargs="?", type=Path, help="a batch file or one notebook; default: the six notebooks"
+    )
+    render.add_argument("--out", metavar="DIR", type=Path, help="default: results/<device>-torch<version>")
+    render.add_argument(
+        "--only", metavar="NAME", action="append", default=[], help="a run or a notebook; repeatable"
+    )
+    render.add_argument(
+        "-p", nargs=2, metavar=("NAME", "VALUE"), action="append", default=[], help="set a parameter"
+    )
+    render.add_argument("--resume", action="store_true", help="run only what is missing or out of date")
+    render.add_argument(
+        "--help-notebook", action="store_true", help="show the notebooks' parameters, and stop"
+    )
+
+    diff = commands.add_parser("diff", help="what changed between two results folders or data files")
+    diff.add_argument("old", type=Path)
+    diff.add_argument("new", type=Path)
+
+    notebooks = commands.add_parser("notebooks", help="copy the notebooks and batch files out for editing")
+    notebooks.add_argument(
+        "folder", type=Path, nargs="?", default=Path("notebooks"), help="default: %(default)s"
+    )
+
+    emulate = commands.add_parser("emulate", help="run a script whose Triton kernels would need a GPU")
+    emulate.add_argument("script", type=Path)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that workers are stopped then too
+    try:
+        arguments = _parser().parse_args(argv)
+        arguments.line = shlex.join(["normlab", *(word for word in argv if word != "--resume")])
+        from normlab.cli import commands  # after --help, which should not wait for pandas
+
+        return getattr(commands, arguments.command)(arguments)
+    except (UsageError, OSError) as error:
+        print(f"normlab: {' '.join(str(error).split())}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("\nnormlab: interrupted", file=sys.stderr)
+    except Exception:  # Python's own exit code would be 1, which here means a fault in the target
+        traceback.print_exc()
+    return 2

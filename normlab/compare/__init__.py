@@ -1,0 +1,1 @@
+"""Tensors to error statistics and verdicts. It knows no op."""

@@ -1,0 +1,1 @@
+"""Plain data that every other folder shares. It imports no torch."""

@@ -1,0 +1,23 @@
+"""The error that users see as one line, and help in wording it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """Bad input. The message is one line that names the cause."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback."""
+        return [f"UsageError: {self}"]
+
+
+class CannotEmulate(Exception):
+    """The kernel uses something that only a GPU can run. That is a gap in the check, not a fault."""
+
+
+def unknown(what: str, given: object, choices: Iterable[str]) -> UsageError:
+    valid = list(choices)
+    nearest = difflib.get_close_matches(str(given).lower(), valid, n=1)
+    hint = f" (did you mean {nearest[0]}?)" if nearest else ""
+    return UsageError(f"unknown {what} {str(given)[:80]!r}{hint}; choose from {', '.join(valid)}")

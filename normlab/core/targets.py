@@ -1,0 +1,36 @@
+"""The names of targets, and where their source lies."""
+
+import re
+
+from normlab.core.errors import UsageError
+from normlab.core.privacy import public_path
+
+FORMS = ("torch", "triton", "liger", "liger==VERSION", "cudnn", "package.module:name", "path/to/file.py:name")
+BUILT_IN = {
+    "torch": {"layer_norm": "torch.nn:LayerNorm", "rms_norm": "torch.nn:RMSNorm"},
+    "triton": {"layer_norm": "triton_layernorm:LayerNorm"},
+    "cudnn": {"layer_norm": "normlab.ops.norm.cudnn_peer:layer_norm"},
+    "liger": {
+        "layer_norm": "liger_kernel.transformers.layer_norm:LigerLayerNorm",
+        "rms_norm": "liger_kernel.transformers.rms_norm:LigerRMSNorm",
+    },
+}
+VERSION = r"\d+(?:\.\d+){1,3}(?:(?:a|b|rc|\.post|\.dev)\d+)?"
+
+
+def is_liger(target: str) -> bool:
+    return bool(re.fullmatch(rf"liger(=={VERSION})?", target))
+
+
+def locate(target: str, op: str = "layer_norm") -> tuple[str, str]:
+    """The module or file that holds a target, and its name there."""
+    family = "liger" if is_liger(target) else target
+    if family in BUILT_IN and op not in BUILT_IN[family]:
+        raise UsageError(f"target {target} has no {op}; choose from {', '.join(BUILT_IN[family])}")
+    place, _, name = (BUILT_IN[family][op] if family in BUILT_IN else target).rpartition(":")
+    return place, name
+
+
+def public_name(target: str) -> str:
+    place, _, name = target.rpartition(":")
+    return f"{public_path(place)}:{name}" if place else target

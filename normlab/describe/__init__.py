@@ -1,1 +1,0 @@
-"""Parameters to frozen cases. Imports no torch, so bad input is refused at once."""

@@ -1,0 +1,58 @@
+"""Findings from what the compiler did. They rest on evidence alone, and fit any Triton kernel."""
+
+from normlab.core.finding import Finding, Kind, listed
+from normlab.diagnose.dropped import Pair, analysis_failed, kernel_dropped, modes_of
+
+SCALAR_WIDENED = Kind(
+    "scalar-widened",
+    cause="Inductor passes a Python float as fp64, where an eager launch passes fp32. It costs speed.",
+    remedy="Narrow it where it is first used: tl.cast(eps, tl.float32).",
+    severity="note",
+)
+ROUNDING = Kind(
+    "rounding",
+    cause="The two programs round or add in a different order.",
+    remedy="None is needed. Compare against float64, not one result against the other.",
+    severity="note",
+)
+
+
+def _scalar_widened(pairs: list[Pair]) -> list[Finding]:
+    found = [pair for pair in pairs if pair[0].evidence.widened]
+    if not found:
+        return []
+    first = found[0][0]
+    scalars = listed(
+        [f"{name} of {kernel}" for kernel, names in first.evidence.widened.items() for name in names]
+    )
+    summary = (
+        f"In mode {modes_of(found)}, {scalars} arrives as fp64, and the arithmetic after it is done in fp64."
+    )
+    return [Finding.of(SCALAR_WIDENED, summary, first.case, count=len(found))]
+
+
+def _rounding(pairs: list[Pair]) -> list[Finding]:
+    found = [
+        (compiled, eager, name)
+        for compiled, eager in pairs
+        for name in compiled.having("ok")
+        if name in eager.having("ok") and compiled.tensors[name].checksum != eager.tensors[name].checksum
+    ]
+    if not found:
+        return []
+    compiled, eager, name = found[0]
+    ratios = [f"{each.tensors[name].error_ratio:.3g}" for each in (eager, compiled)]
+    summary = (
+        f"With {compiled.case}, {name} differs from eager, and both are as near float64 as can be expected: "
+        f"the error ratio is {ratios[0]} in eager and {ratios[1]} here."
+    )
+    return [Finding.of(ROUNDING, summary, compiled.case, count=len({each[0].case for each in found}))]
+
+
+def compiler_findings(pairs: list[Pair]) -> list[Finding]:
+    """For the pairs of one target."""
+    return [
+        found
+        for detect in (kernel_dropped, analysis_failed, _scalar_widened, _rounding)
+        for found in detect(pairs)
+    ]

@@ -1,0 +1,1 @@
+"""The detectors that apply to any op."""

@@ -1,0 +1,1 @@
+"""The detectors that know the operands of a norm."""

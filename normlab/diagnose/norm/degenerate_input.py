@@ -1,0 +1,41 @@
+"""Takes away the one unusual thing about an input at an edge."""
+
+from typing import Any
+
+from normlab.core.cases import Case
+from normlab.core.finding import Kind
+from normlab.core.measurement import Measurement
+from normlab.diagnose.trials import Trials
+
+KIND = Kind(
+    "degenerate-input",
+    cause="An edge case takes a path that the general formula does not cover.",
+    remedy="Never divide by a weight or by a bare variance, and return zeros for dw and db when there are "
+    "no rows.",
+    names_a_place=True,
+)
+
+
+def probes(trials: Trials) -> list[Case]:
+    base = trials.base
+    constant_rows = [base.but(constant_row=True, mean=mean) for mean in (0.0, 3.0)]
+    return [
+        base.but(zero_weight=True),
+        *constant_rows,
+        base.but(shape=(base.rows, 1)),
+        base.but(shape=(0, base.width)),
+    ]
+
+
+def explain(failure: Measurement, trials: Trials) -> str | None:
+    case, base = failure.case, trials.base
+    edges: list[tuple[bool, str, dict[str, Any]]] = [
+        (case.input.zero_weight, "a weight of exactly 0", {"zero_weight": False}),
+        (case.input.constant_row, "a constant row", {"constant_row": False}),
+        (case.width == 1, "width 1", {"shape": (case.rows, base.width)}),
+        (case.rows == 0, "no rows", {"shape": (base.rows, case.width)}),
+    ]
+    for present, edge, without in edges:
+        if present and failure.faulty and trials.cures(failure, **without):
+            return f"It needs {edge}, and is gone without."
+    return None

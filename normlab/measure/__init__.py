@@ -1,1 +1,0 @@
-"""Tensors to numbers: inputs, the float64 reference, error figures and verdicts."""

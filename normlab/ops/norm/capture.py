@@ -1,0 +1,60 @@
+"""Saves what a model's norm layers receive."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from normlab.core.errors import UsageError, unknown
+
+
+def _is_norm(module: nn.Module) -> bool:
+    name = type(module).__name__.lower()
+    return isinstance(module, nn.LayerNorm | nn.RMSNorm) or "layernorm" in name or "rmsnorm" in name
+
+
+@contextmanager
+def capture(
+    model: nn.Module, path: str | Path, layers: Sequence[str] | None = None, max_rows: int = 4096
+) -> Iterator[None]:
+    """Run the model inside the block. The first call of each norm layer is saved to a safetensors file."""
+    modules = dict(model.named_modules())
+    norms = [name for name, module in modules.items() if _is_norm(module)]
+    if Path(path).suffix != ".safetensors" or not Path(path).parent.is_dir():
+        raise UsageError(f"{Path(path).name}: name a .safetensors file in a folder that exists")
+    for name in layers or ():
+        if name not in modules:
+            raise unknown("layer", name, norms)
+    saved: dict[str, torch.Tensor] = {}
+
+    def keep(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        prefix = f"{name}." if name else ""
+        if f"{prefix}x" in saved:
+            return
+        x = (*args, *kwargs.values())[0]
+        dimensions = len(getattr(module, "normalized_shape", (0,)))
+        found = {"x": x.unsqueeze(0).flatten(-dimensions).flatten(0, -2)[:max_rows]}
+        for key in ("weight", "bias"):
+            if isinstance(parameter := getattr(module, key, None), torch.Tensor):
+                found[key] = parameter.flatten()
+        for key in ("eps", "variance_epsilon"):
+            if isinstance(eps := getattr(module, key, None), float):
+                found["eps"] = torch.tensor(eps, dtype=torch.float64)
+        saved.update(
+            {prefix + key: tensor.detach().cpu().contiguous().clone() for key, tensor in found.items()}
+        )
+
+    with ExitStack() as hooks:
+        for name in layers or norms:
+            hooks.enter_context(
+                modules[name].register_forward_pre_hook(partial(keep, name), with_kwargs=True)
+            )
+        yield
+    if not saved:
+        raise UsageError("no norm layer ran inside the block, so nothing was saved")
+    save_file(saved, path)

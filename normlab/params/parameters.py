@@ -1,0 +1,100 @@
+"""Converts and checks the parameters that notebooks and commands take."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from normlab.core.cases import MEMORIES, OPS, REPORT_SHAPE, Case, Recipe, shape_text
+from normlab.core.errors import UsageError, unknown
+from normlab.core.modes import MODES
+from normlab.core.privacy import scrub
+from normlab.core.targets import locate
+from normlab.params import values
+from normlab.params.cell_source import executed_cells
+
+MAX_CASES = 2000
+PARSERS: dict[str, Callable[[Any], Any]] = {
+    "target": values.optional(values.target),
+    "targets": values.several(values.target, spaces=False),
+    "liger_version": values.exact_version,
+    "fixed_version": values.exact_version,
+    "op": values.one_of("op", OPS),
+    "dtype": values.dtype,
+    "dtypes": values.several(values.dtype),
+    "modes": values.several(values.one_of("mode", MODES)),
+    "mode": values.one_of("mode", MODES),
+    "memory": values.one_of("memory", MEMORIES),
+    "shape": values.shape,
+    "widths": values.several(values.whole(1, values.MAX_WIDTH)),
+    "elements": values.whole(1, 2**30),
+    "seed": values.whole(0, 2**32 - 1),
+    "steps": values.whole(1, 10_000),
+    "eps": values.positive,
+    "liger_eps": values.positive,
+    "timeout": values.positive,
+    "backward": values.flag,
+    "tuned": values.flag,
+    "huge": values.flag,
+    "peers": values.several(
+        values.one_of("peer", ("torch", "inductor", "liger", "cudnn")), may_be_empty=True
+    ),
+    "liger_versions": values.several(values.liger_version),
+    "torch_versions": values.several(values.torch_version, may_be_empty=True),
+    "specimens": values.specimens,
+    "input_file": values.optional(values.input_file),
+    "layer": values.optional(str),
+}
+
+
+def parse(name: str, value: Any) -> Any:
+    """A name without a parser is one that a user added to a notebook, and is left as it is."""
+    try:
+        return PARSERS[name](value) if name in PARSERS else value
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from None
+
+
+class Parameters(SimpleNamespace):
+    def __repr__(self) -> str:
+        def shown(name: str, value: Any) -> str:
+            if name == "shape":
+                return shape_text(value)
+            return ", ".join(map(str, value)) or "None" if isinstance(value, tuple) else str(value)
+
+        return scrub("\n".join(f"{name} = {shown(name, value)}" for name, value in vars(self).items()))
+
+
+def parameters(**given: Any) -> Parameters:
+    """Converts and checks a notebook's parameters, and refuses any other that papermill passed in."""
+    for cell in executed_cells()[-3:]:
+        if cell.startswith("# Parameters\n"):  # how papermill heads the cell that it injects
+            refuse_unknown(re.findall(r"^(\S+) = ", cell, re.MULTILINE), given)
+    return Parameters(**{name: parse(name, value) for name, value in given.items()})
+
+
+def refuse_unknown(names: Iterable[str], known: Mapping[str, Any] | list[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise unknown("parameter", name, known)
+
+
+def cases(
+    targets: Any,
+    modes: Any = "eager",
+    dtypes: Any = "bf16",
+    shape: Any = REPORT_SHAPE,
+    inputs: Iterable[Recipe] = (Recipe(),),
+    **settings: Any,
+) -> list[Case]:
+    """Every combination. `settings` are the other fields of Case, such as op, eps, seed and backward."""
+    refuse_unknown(settings, ["op", "eps", "seed", "backward", "memory", "repeat"])
+    settings = {name: parse(name, value) for name, value in settings.items()}
+    axes = parse("targets", targets), parse("modes", modes), parse("dtypes", dtypes), [parse("shape", shape)]
+    combinations = list(itertools.islice(itertools.product(*axes, inputs), MAX_CASES + 1))
+    if len(combinations) > MAX_CASES:
+        raise UsageError(f"more than {MAX_CASES} cases were asked for at once")
+    for target in axes[0]:
+        locate(target, settings.get("op", "layer_norm"))
+    return [Case(*combination, **settings) for combination in combinations]

@@ -1,0 +1,44 @@
+"""Checks the name of a target, without importing it."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+from normlab.core.errors import UsageError, unknown
+from normlab.core.privacy import public_path
+from normlab.core.targets import BUILT_IN, FORMS, is_liger, locate
+
+_DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+
+
+def parse_target(text: str) -> str:
+    """The target's canonical name. Nothing is imported."""
+    compact = text.lower().replace(" ", "")
+    if compact in BUILT_IN or is_liger(compact):
+        return compact
+    if text.endswith(".py"):
+        raise UsageError(f"name the function or class in the file too, as in {public_path(text)}:layer_norm")
+    place, name = locate(text)
+    if place.endswith(".py") and re.fullmatch(_DOTTED, name):
+        file = Path(place).expanduser()
+        if not file.is_file():
+            raise UsageError(f"target file {public_path(place)!r} does not exist")
+        return f"{file.resolve()}:{name}"
+    if re.fullmatch(_DOTTED, place) and re.fullmatch(_DOTTED, name):
+        if package_path(place) is None:
+            raise UsageError(f"target {text!r}: no package {place.partition('.')[0]!r} is installed")
+        return text
+    raise unknown("target", text, FORMS)
+
+
+def package_path(module: str) -> Path | None:
+    top = module.partition(".")[0]
+    if Path(f"{top}.py").is_file():
+        return Path(f"{top}.py")
+    try:
+        spec = importlib.util.find_spec(top)
+    except ValueError:  # __main__
+        return None
+    if spec is None:
+        return Path(top) if Path(top).is_dir() else None
+    return Path(next(iter(spec.submodule_search_locations or [spec.origin or top])))

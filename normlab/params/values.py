@@ -1,0 +1,159 @@
+"""Reads values in every form that a command line, YAML or papermill may deliver them."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from layernorm_specimens import SPECIMENS
+from normlab.core.cases import DTYPES
+from normlab.core.errors import UsageError, unknown
+from normlab.core.privacy import public_path
+from normlab.core.targets import VERSION
+from normlab.params.cell_source import target_of
+from normlab.params.targets import parse_target
+
+T = TypeVar("T")
+MAX_ELEMENTS = 2**32
+MAX_WIDTH = 2**22
+MAX_RANK = 8
+GPT2_ACTIVATIONS = Path(__file__).with_name("gpt2.safetensors")
+OLDEST_TORCH = (2, 8)
+_DTYPE_NAMES = {long: short for short, long in DTYPES.items()} | {"half": "fp16", "float": "fp32"}
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null", "~"))
+
+
+def _items(value: Any, separators: str) -> list[Any]:
+    if _is_empty(value):
+        return []
+    if isinstance(value, list | tuple):
+        return [item for inner in value for item in _items(inner, separators)]
+    if not isinstance(value, str):
+        return [value]
+    parts = re.split(separators, value.strip().lstrip("[(").rstrip("])"))
+    return [stripped for part in parts if (stripped := part.strip().strip("'\""))]
+
+
+def several(
+    parse: Callable[[Any], T], may_be_empty: bool = False, spaces: bool = True
+) -> Callable[[Any], tuple[T, ...]]:
+    def parse_all(value: Any) -> tuple[T, ...]:
+        parsed = tuple(dict.fromkeys(parse(item) for item in _items(value, r"[,\s]" if spaces else ",")))
+        if not parsed and not may_be_empty:
+            raise UsageError("at least one value is needed")
+        return parsed
+
+    return parse_all
+
+
+def one_of(what: str, choices: Iterable[str]) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        by_spelling = {choice.replace("-", "_"): choice for choice in choices}
+        spelling = str(value).strip().lower().replace("-", "_")
+        if spelling not in by_spelling:
+            raise unknown(what, value, choices)
+        return by_spelling[spelling]
+
+    return parse
+
+
+def dtype(value: Any) -> str:
+    name = str(value).strip().lower().removeprefix("torch.")
+    return _DTYPE_NAMES.get(name) or one_of("dtype", DTYPES)(name)
+
+
+def target(value: Any) -> str:
+    return parse_target(value.strip() if isinstance(value, str) else target_of(value))
+
+
+def whole(least: int, most: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if not re.fullmatch(r"[0-9]{1,19}", text := str(value).strip()) or not least <= int(text) <= most:
+            raise UsageError(f"{text[:40]!r} is not a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def shape(value: Any) -> tuple[int, ...]:
+    sizes = [str(size) for size in _items(value, r"[,\sxX×]")]
+    advice = "give whole sizes of 1 or more with the width last, such as 4,128,768 or 4x128x768"
+    if not sizes or not all(re.fullmatch(r"0*[1-9][0-9]{0,18}", size) for size in sizes):
+        raise UsageError(f"impossible shape {str(value)[:60]!r}; {advice}")
+    parsed = tuple(map(int, sizes))
+    if len(parsed) > MAX_RANK or math.prod(parsed) > MAX_ELEMENTS or parsed[-1] > MAX_WIDTH:
+        limits = f"{MAX_RANK} dimensions, {MAX_ELEMENTS:,} elements and a width of {MAX_WIDTH:,}"
+        raise UsageError(f"shape {str(value)[:60]} is too large; the limits are {limits}")
+    return parsed
+
+
+def positive(value: Any) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise UsageError(f"{str(value)[:40]!r} is not a positive number, such as 1e-5 or 30")
+    return number
+
+
+def flag(value: Any) -> bool:
+    return _FLAGS[one_of("truth value", _FLAGS)(value)]
+
+
+def version(value: Any) -> str:
+    text = str(value).strip().lower()
+    if isinstance(value, float) and re.fullmatch(r"\d+\.[1-3]", text):
+        raise _ambiguous(text)
+    if text != "newest" and not re.fullmatch(VERSION, text):
+        raise UsageError(f"{text[:40]!r} is not a version; give one such as 0.6.2, or newest")
+    return text
+
+
+def exact_version(value: Any) -> str:
+    if (text := version(value)) == "newest":
+        raise UsageError("give the release's number, such as 0.6.2")
+    return text
+
+
+def torch_version(value: Any) -> str:
+    text = version(value)
+    if re.fullmatch(r"2\.[1-3]", text):
+        raise _ambiguous(text)
+    if text != "newest" and tuple(map(int, re.findall(r"\d+", text)[:2])) < OLDEST_TORCH:
+        raise UsageError(f"torch {text} is too old; choose 2.8 or later")
+    return text
+
+
+def liger_version(value: Any) -> str:
+    return "all" if str(value).strip().lower() == "all" else version(value)
+
+
+def _ambiguous(text: str) -> UsageError:
+    return UsageError(
+        f"version {text} is ambiguous, since {text}0 read as a number becomes {text}; "
+        f"""quote it, as "{text}0" in YAML or -r NAME {text}0 for papermill, or write {text}0.0"""
+    )
+
+
+def optional(parse: Callable[[Any], T]) -> Callable[[Any], T | None]:
+    return lambda value: None if _is_empty(value) else parse(value)
+
+
+def specimens(value: Any) -> tuple[str, ...]:
+    kinds = several(one_of("specimen", ("all", *SPECIMENS)), may_be_empty=True)(value)
+    return tuple(SPECIMENS) if "all" in kinds else kinds
+
+
+def input_file(value: Any) -> str:
+    file = GPT2_ACTIVATIONS if str(value).strip().lower() == "gpt2" else Path(str(value)).expanduser()
+    if file.suffix not in (".safetensors", ".pt", ".npy"):
+        raise unknown("kind of input file", file.name, (".safetensors", ".pt", ".npy"))
+    if not file.is_file():
+        raise UsageError(f"input file {public_path(file)!r} does not exist")
+    return str(file.resolve())

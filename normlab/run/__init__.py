@@ -1,1 +1,0 @@
-"""A case to a measurement with its evidence, by way of a worker process."""

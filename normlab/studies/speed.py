@@ -1,0 +1,95 @@
+"""Times targets beside their peers. A result is judged before it is timed."""
+
+import importlib.util
+from itertools import product
+from typing import Any
+
+import pandas as pd
+
+from normlab.core.cases import Case
+from normlab.core.errors import UsageError
+from normlab.core.measurement import Measurement
+from normlab.core.targets import public_name
+from normlab.params.parameters import parse
+from normlab.session.process import JobFailed
+from normlab.session.session import shared_session
+from normlab.show.progress import progress
+from normlab.studies.checking import environment
+
+Implementations = dict[str, tuple[str, str]]  # a name, to a target and a mode
+CALL_SHAPE = (512, 768)
+# The host's speed drifts from second to second, so implementations take turns.
+CALL_TURNS = 5
+
+
+def implementations(
+    targets: Any, modes: Any = "eager", peers: Any = (), tuned: bool = False
+) -> Implementations:
+    """What to time. cuDNN is left out where it is not installed."""
+    chosen = {
+        public_name(target) + (f" ({mode})" if mode != "eager" else ""): (target, mode)
+        for target in parse("targets", targets)
+        for mode in parse("modes", modes)
+    }
+    known = {"torch": ("torch", "eager"), "inductor": ("torch", "compiled"), "liger": ("liger", "eager")}
+    if importlib.util.find_spec("cudnn"):
+        known["cudnn"] = ("cudnn", "eager")
+    chosen |= {peer: known[peer] for peer in parse("peers", peers) if peer in known}
+    return chosen | ({"inductor (tuned)": ("torch", "tuned")} if parse("tuned", tuned) else {})
+
+
+def _timed(named: list[tuple[str, Case]], host: bool, turns: int = 1) -> pd.DataFrame:
+    session = shared_session()
+    if not session.has_gpu:
+        raise UsageError("there is nothing to time without a GPU")
+    session.prepare(case for _, case in named)
+    rows = []
+    for turn, (name, case) in progress(list(product(range(turns), named)), "timing", unit="case"):
+        try:
+            measurement, seconds = session.remembered("times", case, host, turn)
+        except JobFailed as error:
+            measurement, seconds = Measurement.without_result(case, "crashed", str(error)), {}
+        problem = next(
+            (f"{n} {f.verdict}: {f.detail}" for n, f in measurement.tensors.items() if f.verdict != "ok"), ""
+        )
+        for use in ("inference", "training") if host else ("forward", "backward"):
+            time = seconds.get(use, float("nan"))
+            row = {"implementation": name, "dtype": case.dtype, "rows": case.rows, "width": case.width}
+            row |= {"elements": case.elements, "pass": use, "microseconds": time * 1e6}
+            row |= {} if host else {"share": seconds.get(f"{use}_ceiling", time) / time}
+            rows.append(
+                row | {"not timed": "" if use in seconds else problem or "it has no weight or no bias"}
+            )
+    times = pd.DataFrame(rows)
+    times.attrs["environment"] = environment()
+    return times
+
+
+def _over_turns(turns: pd.DataFrame) -> pd.DataFrame:
+    """A row for each implementation and pass. A result that was wrong in any turn has no time."""
+    keys = ["implementation", "pass"]
+    same = turns.groupby(keys)
+    problem = same["not timed"].transform("max")
+    figures = {"microseconds": "median", "fastest": "min", "slowest": "max"}
+    times = {name: same["microseconds"].transform(how).where(problem == "") for name, how in figures.items()}
+    return turns.assign(**times, **{"not timed": problem}).drop_duplicates(keys, ignore_index=True)
+
+
+def time_kernels(
+    chosen: Implementations, widths: Any, dtypes: Any = "bf16", elements: int = 2**27
+) -> pd.DataFrame:
+    """GPU time and share of the memory ceiling, forward and backward, at about `elements` elements."""
+    named = [
+        (name, Case(target, mode, dtype, (max(1, parse("elements", elements) // width), width)))
+        for dtype in parse("dtypes", dtypes)
+        for width in parse("widths", widths)
+        for name, (target, mode) in chosen.items()
+    ]
+    return _timed(named, host=False)
+
+
+def time_calls(chosen: Implementations, dtype: str = "bf16") -> pd.DataFrame:
+    """Wall time of one small call, for inference and for training: the median and the range of its turns."""
+    dtype = parse("dtype", dtype)
+    named = [(name, Case(*how, dtype, CALL_SHAPE)) for name, how in chosen.items()]
+    return _over_turns(_timed(named, host=True, turns=CALL_TURNS))

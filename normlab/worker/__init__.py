@@ -1,0 +1,1 @@
+"""What runs in the other process, where a target can crash without harm."""

@@ -1,0 +1,27 @@
+"""Turns what was recorded during a compile and a call into plain data."""
+
+from dataclasses import replace
+
+from normlab.core.evidence import Evidence
+from normlab.core.privacy import scrub
+from normlab.worker.internals.compiler import Compilation
+from normlab.worker.internals.launches import Launches
+
+
+def gather(launches: Launches, compilation: Compilation, compiled: bool) -> Evidence:
+    failures = compilation.analyses.failures.values()
+
+    def own(name: str) -> str:
+        return compilation.own_names.get(name, name)
+
+    return Evidence(
+        forward_launches=tuple(dict.fromkeys(map(own, launches.forward))),
+        backward_launches=tuple(dict.fromkeys(map(own, launches.backward))),
+        lowered=tuple(dict.fromkeys(compilation.analyses.lowered)),
+        analysis_failures=tuple(replace(failure, exception=scrub(failure.exception)) for failure in failures),
+        scalar_types={own(name): types for name, types in launches.scalars.items()},
+        widened=compilation.widened,
+        programs=tuple(map(scrub, compilation.programs)),
+        graphs=compilation.graphs if compiled else 0,
+        graph_breaks=tuple(map(scrub, compilation.graph_breaks)) if compiled else (),
+    )

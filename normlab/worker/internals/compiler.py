@@ -1,0 +1,91 @@
+"""Compiles in a given mode, from cold, and keeps what the compiler did."""
+
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+import torch._inductor.config
+from torch._dynamo.symbolic_convert import _import_module
+from torch._dynamo.utils import counters
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.graph import GraphLowering
+from triton.compiler.errors import CompilationError
+
+from normlab.core.modes import MODES
+from normlab.worker.internals import analysis
+from normlab.worker.internals.patching import replaced
+from normlab.worker.internals.widening import widened_scalars
+
+
+@dataclass
+class Compilation:
+    analyses: analysis.Analyses
+    programs: list[str] = field(default_factory=list)
+    widened: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    own_names: dict[str, str] = field(default_factory=dict)  # Inductor numbers its copy of each kernel
+
+    @property
+    def graphs(self) -> int:
+        return counters["stats"]["unique_graphs"]
+
+    @property
+    def graph_breaks(self) -> tuple[str, ...]:
+        return tuple(str(reason).strip().splitlines()[0] for reason in counters["graph_break"])
+
+
+def configure() -> None:
+    """Once per worker. A cached graph would skip the analysis under study."""
+    torch._inductor.config.fx_graph_cache = False
+    torch._functorch.config.enable_autograd_cache = False
+    torch._inductor.config.compile_threads = 1  # each compile process would hold a copy of torch
+    torch._inductor.config.cpp.vec_isa_ok = True  # saves a trial build per instruction set
+
+
+def _reset_dynamo() -> None:
+    torch._dynamo.reset()
+    # That leaves the modules it knows by name, in a cache and in the globals of what it compiled. But here
+    # a name may since have passed to another release.
+    _import_module.cache_clear()
+    for scope in [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]:
+        for alias in [name for name in scope if name.startswith("__import_") and name != "__import__"]:
+            del scope[alias]
+
+
+@contextmanager
+def compiling(function: Callable[..., Any], mode: str) -> Iterator[tuple[Callable[..., Any], Compilation]]:
+    """Yields `function` as the mode runs it. Call it inside the block: compiling is lazy."""
+    settings = MODES[mode]
+    if settings.options is None:
+        yield function, Compilation(analysis.Analyses())
+        return
+    _reset_dynamo()
+    PyCodeCache.cache_clear()  # a program that was loaded without the poison would never get it
+    counters.clear()
+    define = PythonWrapperCodegen.define_user_defined_triton_kernel
+
+    def define_and_inspect(wrapper: Any, kernel: Any, configs: list[Any], *args: Any, **kwargs: Any) -> Any:
+        definition = define(wrapper, kernel, configs, *args, **kwargs)
+        seen.own_names[definition[0]] = kernel.fn.__name__
+        with suppress(CompilationError):  # the real build reports it, in its own words
+            if wide := widened_scalars(kernel, dict(definition[1]), configs[0].kwargs if configs else {}):
+                seen.widened[kernel.fn.__name__] = wide
+        return definition
+
+    with ExitStack() as stack:
+        # Up to torch 2.9, collecting a swallowed exception's frames can clear a FakeTensor that is in use.
+        gc.disable()
+        stack.callback(gc.enable)
+        seen = Compilation(stack.enter_context(analysis.watching(settings.fallback)))
+        stack.enter_context(replaced(GraphLowering, "save_output_code", seen.programs.append))
+        stack.enter_context(
+            replaced(PythonWrapperCodegen, "define_user_defined_triton_kernel", define_and_inspect)
+        )
+        yield torch.compile(function, **settings.options), seen

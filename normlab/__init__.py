@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from normlab.show.display import code, table
     from normlab.show.results import Results
     from normlab.show.tables import program_diff
-    from normlab.studies.checking import captured, check, differences, environment, judge, tensors, train
+    from normlab.studies.checking import check
+    from normlab.studies.judging import captured, differences, environment, judge, tensors, train
     from normlab.studies.speed import implementations, time_calls, time_kernels
     from normlab.studies.versions import affected_releases, scan_versions
 
@@ -55,7 +56,8 @@ _HOMES = {
     "show.display": ("code", "table"),
     "show.results": ("Results",),
     "show.tables": ("program_diff",),
-    "studies.checking": ("captured", "check", "differences", "environment", "judge", "tensors", "train"),
+    "studies.checking": ("check",),
+    "studies.judging": ("captured", "differences", "environment", "judge", "tensors", "train"),
     "studies.speed": ("implementations", "time_calls", "time_kernels"),
     "studies.versions": ("affected_releases", "scan_versions"),
 }

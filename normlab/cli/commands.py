@@ -6,6 +6,7 @@ import shlex
 import shutil
 import traceback
 from argparse import Namespace
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -13,38 +14,58 @@ import pandas as pd
 
 from normlab.core.errors import UsageError
 from normlab.core.files import write_whole
+from normlab.core.finding import Finding
 from normlab.publish import batch, data
 from normlab.publish.diff import changes
 from normlab.show import display
 from normlab.show.records import hardware
+from normlab.show.results import Results
 from normlab.studies import checking
 
 MAX_LISTED = 25
 
 
+def _refuse_unwritable(path: Path | None) -> None:
+    if path and (path.is_dir() or not os.access(path.resolve().parent, os.W_OK)):
+        raise UsageError(f"--json: {path} cannot be written; name a file in a folder that exists")
+
+
+def _save_scripts(faults: list[Finding], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    counts: Counter[str] = Counter()
+    for finding in faults:
+        if finding.script:
+            counts[finding.kind] += 1
+            number = f"_{counts[finding.kind]}" if counts[finding.kind] > 1 else ""
+            write_whole(folder / f"reproduce_{finding.kind.replace('-', '_')}{number}.py", finding.script)
+
+
+def _exit_code(results: Results, strict: bool) -> int:
+    # A target that only ever raised has no result to be wrong about.
+    has_wrong_result = any(finding.kind != "target-error" for finding in results.faults)
+    if results.unchecked and not (has_wrong_result and any(each.ran for each in results)):
+        raise UsageError(display.printable(results.unchecked))
+    if results.faults:
+        return 1
+    if strict and results.unjudged:
+        raise UsageError(display.printable(" ".join(results.unjudged)))
+    return 0
+
+
 def check(arguments: Namespace) -> int:
-    if arguments.json and (
-        arguments.json.is_dir() or not os.access(arguments.json.resolve().parent, os.W_OK)
-    ):
-        raise UsageError(f"--json: {arguments.json} cannot be written; name a file in a folder that exists")
-    options = {name: getattr(arguments, name) for name in ("op", "dtypes", "shape", "modes", "eps", "seed")}
-    options |= {name: getattr(arguments, name) for name in ("layer", "huge", "timeout", "backward")}
+    _refuse_unwritable(arguments.json)
+    names = ["op", "dtypes", "shape", "modes", "eps", "seed", "layer", "huge", "timeout", "backward"]
+    names += ["reference", "example", "allow", "parameter_dtype", "autocast"]
+    options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     results = checking.check(arguments.target, input_file=arguments.input, **options)
     print(f"{hardware(results.environment)}\n\n{results!r}")
     if arguments.json:
         data.write(arguments.json, data.document(results.environment, [results]))
     if arguments.scripts:
-        arguments.scripts.mkdir(parents=True, exist_ok=True)
-        for finding in results.faults:
-            if finding.script:
-                write_whole(
-                    arguments.scripts / f"reproduce_{finding.kind.replace('-', '_')}.py", finding.script
-                )
+        _save_scripts(results.faults, arguments.scripts)
     elif any(finding.script for finding in results.faults):
         print("Add --scripts DIR to save a script that reproduces each fault.")
-    if results.unchecked and not (results.faults and any(seen.ran for seen in results)):
-        raise UsageError(display.printable(results.unchecked))
-    return 1 if results.faults else 0
+    return _exit_code(results, strict=arguments.strict or bool(arguments.reference))
 
 
 def _status(record: dict[str, Any]) -> str:
@@ -119,3 +140,6 @@ def emulate(arguments: Namespace) -> int:
         traceback.print_exc()
         return 1
     return 0
+
+
+COMMANDS = {command.__name__: command for command in (check, render, diff, notebooks, emulate)}

@@ -21,19 +21,27 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> _Parser:
-    parser = _Parser(prog="normlab", description="Did torch.compile change a norm kernel's result, and why?")
+    parser = _Parser(prog="normlab", description="Did torch.compile change a kernel's result, and why?")
     commands = parser.add_subparsers(dest="command", required=True)
 
     check = commands.add_parser("check", help="judge one target, and name the cause of any fault")
     check.add_argument("target", help=", ".join(FORMS))
-    check.add_argument("--op", default="layer_norm", help="layer_norm (default) or rms_norm")
-    check.add_argument("--dtypes", default=",".join(DTYPES), help="default: %(default)s")
-    check.add_argument("--shape", default=shape_text(REPORT_SHAPE), help="width last; default: %(default)s")
+    check.add_argument("--reference", metavar="FILE.py:NAME", help="plain torch with the target's signature")
+    check.add_argument(
+        "--example", metavar="FILE.py:NAME", help="its arguments, or a function of the device that gives them"
+    )
+    check.add_argument("--op", help="without a reference: layer_norm (default) or rms_norm")
+    check.add_argument("--dtypes", help=f"default: those of the example or file, or else {','.join(DTYPES)}")
+    check.add_argument("--parameter-dtype", metavar="DTYPE", help="keep the parameters in this, such as fp32")
+    check.add_argument("--autocast", action="store_true", help="call it under autocast, with fp32 parameters")
+    check.add_argument(
+        "--shape", help=f"width last; several as 4x8,2x16; default: {shape_text(REPORT_SHAPE)}"
+    )
     check.add_argument(
         "--modes", default=",".join(DEFAULT_MODES), help=f"from {', '.join(MODES)}; default: %(default)s"
     )
-    check.add_argument("--forward-only", dest="backward", action="store_false", help="judge y alone")
-    check.add_argument("--eps", default="1e-5", help="default: %(default)s")
+    check.add_argument("--forward-only", dest="backward", action="store_false", help="judge no gradient")
+    check.add_argument("--eps", help="default: 1e-5")
     check.add_argument("--seed", default="42", help="default: %(default)s")
     check.add_argument("--input", metavar="FILE", help="activations (.safetensors, .pt or .npy), or gpt2")
     check.add_argument("--layer", help="one layer of that file; default: all")
@@ -42,6 +50,12 @@ def _parser() -> _Parser:
     )
     check.add_argument(
         "--timeout", default=DEFAULT_TIMEOUT, help="seconds for each case; default: %(default)s"
+    )
+    check.add_argument(
+        "--allow", metavar="KIND,...", action="append", help="kinds of fault that count as notes"
+    )
+    check.add_argument(
+        "--strict", action="store_true", help="exit 2 if a requested mode, dtype or gradient goes unjudged"
     )
     check.add_argument("--json", metavar="FILE", type=Path, help="save the measurements and findings")
     check.add_argument("--scripts", metavar="DIR", type=Path, help="save a script that reproduces each fault")
@@ -84,7 +98,7 @@ def main(argv: list[str] | None = None) -> int:
         arguments.line = shlex.join(["normlab", *(word for word in argv if word != "--resume")])
         from normlab.cli import commands  # after --help, which should not wait for pandas
 
-        return getattr(commands, arguments.command)(arguments)
+        return commands.COMMANDS[arguments.command](arguments)
     except (UsageError, OSError) as error:
         print(f"normlab: {' '.join(str(error).split())}", file=sys.stderr)
     except KeyboardInterrupt:

@@ -1,21 +1,31 @@
-"""What to run: a target, a mode, a dtype, a shape and a recipe for the input."""
+"""What to run: a target, a mode, a dtype, an input and a way of calling."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
+from normlab.core.errors import UsageError, unknown
+from normlab.core.modes import MODES
 from normlab.core.targets import public_name
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-OPS = ("layer_norm", "rms_norm")
-TENSORS = ("y", "dx", "dw", "db")
+SIXTEEN_BITS = ("bf16", "fp16")
+# An example is used as given, so it may also be in float64, or hold none of these types.
+EXAMPLE_DTYPES = (*DTYPES, "fp64", "other")
+NORMS = ("layer_norm", "rms_norm")
+REFERENCE = "reference"  # the op that a user's reference and example define
 MEMORIES = ("poison", "zeros", "garbage", "freed result")
 REPORT_SHAPE = (4, 128, 768)
+
+OVERLAPPING = "two calls alive at once"
+UPDATED = "inputs updated in place after an earlier call"
+SECOND_SHAPE = "a second shape, which makes sizes dynamic"
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How the input is made. The default is unit normal x, weight, bias and upstream gradient."""
+    """How the input is made. The default is unit normal values for a norm, and an example as given."""
 
     mean: float = 0.0
     scale: float = 1.0
@@ -23,41 +33,59 @@ class Recipe:
     centred: bool = False  # each row's own mean is taken off
     constant_row: bool = False  # the first row holds `mean` throughout
     zero_weight: bool = False  # every other weight is exactly 0
-    unit_parameters: bool = False  # weight 1 and bias 0, as in a new module
+    unit_parameters: bool = False  # as in a new module
     rounded_to: str | None = None  # values that this dtype can hold, whatever the case's dtype
     layout: str | None = None  # an operand and how it lies in memory, such as "x transposed"
     file: str | None = None  # captured activations
     layer: str | None = None  # which of the file's layers
+    nan_row: bool = False  # the first row holds a NaN
+    item: int | None = None  # which of a list of examples, counted from 1
 
-    def __str__(self) -> str:
+    def words(self) -> list[str]:
         parts = []
         for item in fields(self):
-            value, words = getattr(self, item.name), item.name.replace("_", " ")
+            value, name = getattr(self, item.name), item.name.replace("_", " ")
             if value == item.default:
                 continue
             if item.name in ("layout", "file", "layer"):
                 parts.append(value.rpartition("/")[2])
             elif value is True:
-                parts.append(words)
+                parts.append(name)
             else:
-                parts.append(f"{words} {value}" if isinstance(value, str) else f"{words} {value:g}")
-        return ", ".join(parts) or "normal"
+                parts.append(f"{name} {value}" if isinstance(value, str) else f"{name} {value:g}")
+        return parts
+
+    def __str__(self) -> str:
+        return ", ".join(self.words()) or "normal"
 
 
 @dataclass(frozen=True)
-class Formula:
-    """A departure from the standard formula, to test whether a target follows that one."""
+class Usage:
+    """How the target is called. The default is one training call, with every input trainable."""
 
-    swap_centring: bool = False
-    unbiased: bool = False
-    eps: float | None = None
-    eps_outside: bool = False
-    gain_offset: float = 0.0
-    ignore_weight: bool = False
-    ignore_bias: bool = False
-    eps_as_floor: bool = False
-    mean_dtype: str | None = None
-    rstd_dtype: str | None = None
+    no_grad: bool = False
+    frozen: tuple[str, ...] = ()  # operands that need no gradient
+    parameter_dtype: str | None = None
+    autocast: bool = False
+    through: str | None = None  # the only output that receives a gradient
+    sequence: str | None = None  # OVERLAPPING, UPDATED or SECOND_SHAPE
+    side_stream: bool = False
+    bounds_checked: bool = False
+    cure: str | None = None  # a change to the compiler, from core/cures.py
+
+    def words(self) -> list[str]:
+        described = [
+            (self.no_grad, "under no_grad"),
+            (self.frozen, f"{' and '.join(self.frozen)} frozen"),
+            (self.parameter_dtype, f"{self.parameter_dtype} parameters"),
+            (self.autocast, "under autocast"),
+            (self.through, f"a gradient for {self.through} alone"),
+            (self.sequence, str(self.sequence)),
+            (self.side_stream, "on a side stream"),
+            (self.bounds_checked, "bounds checked"),
+            (self.cure, str(self.cure)),
+        ]
+        return [words for applies, words in described if applies]
 
 
 @dataclass(frozen=True)
@@ -67,7 +95,7 @@ class Case:
     target: str
     mode: str = "eager"
     dtype: str = "bf16"
-    shape: tuple[int, ...] = REPORT_SHAPE
+    shape: tuple[int, ...] = REPORT_SHAPE  # of an example, that of its largest tensor
     input: Recipe = Recipe()
     op: str = "layer_norm"
     eps: float = 1e-5
@@ -76,12 +104,46 @@ class Case:
     memory: str = "poison"  # what fresh memory holds in the call that the figures come from
     repeat: bool = True  # judge a later call as well as the first
     fresh: bool = False  # import the target anew, so that it has no state left
-    formula: Formula = Formula()
+    formula: Hashable = None  # one of the op's variants, to judge by in place of its standard formula
+    usage: Usage = Usage()
+    reference: str | None = None  # named as a target is
+    example: str | None = None
+    autotune: bool = True  # without it, an autotuned kernel runs its first config
+
+    def __post_init__(self) -> None:
+        choices = {
+            "mode": tuple(MODES),
+            "op": (REFERENCE,) if self.reference else NORMS,
+            "dtype": EXAMPLE_DTYPES if self.reference else tuple(DTYPES),
+            "memory": MEMORIES,
+        }
+        for name, valid in choices.items():
+            if getattr(self, name) not in valid:
+                raise unknown(name, getattr(self, name), valid)
+        if self.usage.parameter_dtype not in (None, *DTYPES):
+            raise unknown("parameter dtype", self.usage.parameter_dtype, DTYPES)
+        is_shape = isinstance(self.shape, tuple | list) and all(type(size) is int for size in self.shape)
+        if not is_shape or not self.shape or min(self.shape) < 0:
+            raise UsageError(
+                f"a case has one shape of whole sizes, such as (4, 128, 768), not {self.shape!r}"
+            )
+        object.__setattr__(self, "shape", tuple(self.shape))
 
     @property
     def name(self) -> str:
         """The target, without the folders that lead to it."""
         return public_name(self.target)
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """The user's code that the case runs."""
+        named = {"target": self.target, "reference": self.reference, "example": self.example}
+        return {role: source for role, source in named.items() if source}
+
+    @property
+    def output(self) -> str:
+        """The name of the row that stands for a call that gave nothing."""
+        return "output" if self.reference else "y"
 
     @property
     def width(self) -> int:
@@ -95,14 +157,33 @@ class Case:
     def elements(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def with_gradients(self) -> bool:
+        return self.backward and not self.usage.no_grad
+
+    @property
+    def autocast_dtype(self) -> str:
+        return "fp16" if self.dtype == "fp16" else "bf16"
+
+    @property
+    def input_text(self) -> str:
+        values = self.input.words() or ["example" if self.reference else "normal"]
+        return ", ".join(values + self.usage.words())
+
     def but(self, **changes: Any) -> Self:
-        """A copy with some fields changed. The recipe's fields may be named directly."""
-        recipe = {item.name: changes.pop(item.name) for item in fields(Recipe) if item.name in changes}
-        changes["input"] = replace(changes.get("input", self.input), **recipe)
+        """A copy with some fields changed. The fields of the recipe and the usage may be named directly."""
+        for part, kind in (("input", Recipe), ("usage", Usage)):
+            own = {item.name: changes.pop(item.name) for item in fields(kind) if item.name in changes}
+            changes[part] = replace(changes.get(part, getattr(self, part)), **own)
         return replace(self, **changes)
 
+    def in_eager(self) -> Self:
+        """The twin that a compiled case is compared with."""
+        sequence = None if self.usage.sequence == SECOND_SHAPE else self.usage.sequence
+        return self.but(mode="eager", memory="poison", cure=None, sequence=sequence)
+
     def __str__(self) -> str:
-        return f"{shape_text(self.shape)} {self.dtype} input ({self.input}) in mode {self.mode}"
+        return f"{shape_text(self.shape)} {self.dtype} input ({self.input_text}) in mode {self.mode}"
 
 
 def shape_text(shape: tuple[int, ...]) -> str:

@@ -1,7 +1,11 @@
-"""The error that users see as one line, and help in wording it."""
+"""The errors that users see as one line, and help in wording them."""
 
 import difflib
 from collections.abc import Iterable
+
+USE_A_REFERENCE = (
+    "say what it should compute with --reference and --example (reference= and example= in Python)"
+)
 
 
 class UsageError(ValueError):
@@ -10,6 +14,18 @@ class UsageError(ValueError):
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a traceback."""
         return [f"UsageError: {self}"]
+
+
+class HostError(UsageError):
+    """The machine broke the run, as with a full disk. That says nothing of the target."""
+
+
+class JobFailed(RuntimeError):
+    """A job raised, or the worker died or ran out of time."""
+
+
+class NotApplicable(UsageError):
+    """The reference can't take this case. A probe is then skipped, and a case that was asked for refused."""
 
 
 class CannotEmulate(Exception):

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from normlab.core.strays import Stray
+
 
 @dataclass(frozen=True)
 class AnalysisFailure:
@@ -12,16 +14,6 @@ class AnalysisFailure:
     location: str
     source_line: str
     log_line: str
-
-
-@dataclass(frozen=True)
-class CallSource:
-    """How the target was called, as Python source, for a script that repeats the call."""
-
-    setup: tuple[str, ...]
-    binding: tuple[str, ...]
-    arguments: str
-    parameters: tuple[str, ...]  # which of weight and bias it has
 
 
 @dataclass(frozen=True)
@@ -36,6 +28,12 @@ class Evidence:
     graphs: int = 0
     graph_breaks: tuple[str, ...] = ()
     overwritten: tuple[str, ...] = ()  # the operands that the call changed
+    left_alone: tuple[str, ...] = ()  # arguments that the reference writes and returns, and the call does not
+    made_inside: tuple[str, ...] = ()  # operands that had to be copied within the graph for it to compile
+    tf32: bool = False  # some product may have been computed in TF32
+    strays: tuple[Stray, ...] = ()
+    printed: str = ""  # the end of what the target wrote to stdout and stderr
+    gaps: tuple[str, ...] = ()
 
     @property
     def launches(self) -> tuple[str, ...]:

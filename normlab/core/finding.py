@@ -1,9 +1,36 @@
 """A cause, in words, with the case that shows it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from normlab.core.cases import Case
-from normlab.core.measurement import Measurement
+from normlab.core.measurement import Measurement, Role
+
+FAULT_KINDS = (
+    "kernel-dropped",
+    "analysis-failed",
+    "miscompiled",
+    "other-convention",
+    "unrepeatable",
+    "shared-state",
+    "stream-ignored",
+    "out-of-bounds",
+    "special-case",
+    "strides-ignored",
+    "index-overflow",
+    "unwritten-memory",
+    "input-overwritten",
+    "padding-in-variance",
+    "cancellation",
+    "narrow-intermediate",
+    "gradient-missing",
+    "gradient-reduction",
+    "gradient-formula",
+    "degenerate-input",
+    "target-error",
+    "unexplained",
+)
+NOTE_KINDS = ("rounding", "tf32", "scalar-widened", "refused", "compile-error")
 
 
 @dataclass(frozen=True)
@@ -26,6 +53,9 @@ class Finding:
     location: str | None = None
     cases_spoiled: int = 1
     script: str | None = field(default=None, repr=False)
+    condition: str | None = None  # the one thing that turns a right call into a wrong one
+    stage: str | None = None  # the first stage of the compiler that goes wrong
+    module: str | None = None  # the first module at fault, in a model
 
     @classmethod
     def of(
@@ -37,14 +67,19 @@ class Finding:
 def symptom(measurement: Measurement) -> str:
     """Such as "With 8x64 fp16 input (mean 100) in mode eager, dw is wrong (error ratio 92, ...)"."""
     names = measurement.faulty or measurement.having("raised")
-    worst = max((measurement.tensors[name] for name in names), key=lambda figures: figures.excess)
+    if not names:
+        return f"With {measurement.case}:"
+    worst = max((measurement.tensors[name] for name in names), key=lambda tensor: tensor.excess)
     names = measurement.having(worst.verdict)
     if worst.verdict in ("raised", "crashed"):
-        subject = f"{'forward' if 'y' in names else 'backward'} {worst.verdict}"
+        subject = f"{'backward' if worst.role == Role.GRADIENT else 'forward'} {worst.verdict}"
     else:
-        subject = f"{listed(names)} {'is' if len(names) == 1 else 'are'} {worst.verdict}"
+        subject = f"{listed(names, 6)} {'is' if len(names) == 1 else 'are'} {worst.verdict}"
     return f"With {measurement.case}, {subject} ({worst.detail})."
 
 
-def listed(words: tuple[str, ...] | list[str]) -> str:
+def listed(words: Iterable[str], most: int | None = None) -> str:
+    words = list(dict.fromkeys(words))
+    if most and len(words) > most + 1:
+        words = [*words[:most], f"{len(words) - most} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

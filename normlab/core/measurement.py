@@ -1,6 +1,7 @@
 """What came of a case. Plain data, so that it travels without torch."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from normlab.core.cases import Case
 from normlab.core.evidence import Evidence
@@ -13,6 +14,26 @@ ABSOLUTE_OCTAVES = (-50, 20)
 SPACING_OCTAVES = (-12, 30)
 
 
+class Role(StrEnum):
+    OUTPUT = "output"
+    WRITTEN = "written"  # an argument that the reference writes
+    GRADIENT = "gradient"
+
+
+class Reason(StrEnum):
+    """What lies behind a verdict, where code has to tell."""
+
+    REFUSAL = "refusal"  # the target raised on purpose
+    LIMIT = "limit"  # something that it calls can't take this input
+    BUG = "bug"  # an error that no input excuses, such as a misspelt name
+    NOT_APPLICABLE = "not applicable"  # the reference does not take this case
+    NO_BACKWARD = "no backward"
+    NOT_COMPILED = "not compiled"  # right, but Dynamo captured no graph
+    MISSING = "missing"  # a gradient that did not come back
+    MALFORMED = "malformed"  # not a tensor of the right shape, dtype and device
+    TF32 = "tf32"  # ok only by TF32's standard
+
+
 @dataclass(frozen=True)
 class Distribution:
     """Where a tensor's errors lie. Exact and non-finite elements are counted beside the bins."""
@@ -20,6 +41,8 @@ class Distribution:
     absolute: tuple[int, ...]
     spacings: tuple[int, ...]
     tiles: tuple[tuple[float, ...], ...]  # RMS error over RMS spacing, by block of rows and columns
+    rows: int
+    width: int
 
 
 @dataclass(frozen=True)
@@ -28,12 +51,13 @@ class Comparison:
 
     verdict: str
     detail: str = ""
+    role: Role = Role.OUTPUT
+    reason: Reason | None = None
     max_abs: float | None = None
     mean_abs: float | None = None
-    error_ratio: float | None = None
+    error_ratio: float | None = None  # None where the true value is 0, too
     yardstick_ratio: float | None = None
     limit_ratio: float | None = None  # the error ratio past which the verdict is wrong
-    limit_rms: float | None = None  # the same limit, as an RMS error
     far_off: int = 0
     exact: int = 0
     nan: int = 0
@@ -44,30 +68,51 @@ class Comparison:
     rtol: float | None = None
     mean: float | None = None
     std: float | None = None
-    checksum: int = 0
     unrepeatable: bool = False
+    # The rest is for detectors, scripts and plots, and is not saved.
+    location: str | None = field(default=None, repr=False)  # where the target raised
+    error_rms: float | None = field(default=None, repr=False)
+    limit_rms: float | None = field(default=None, repr=False)
+    true_rms: float | None = field(default=None, repr=False)
+    worst: tuple[int, float] | None = field(default=None, repr=False)  # a far-off element's index and limit
+    places: str = field(default="", repr=False)  # where the far-off elements lie, in words
+    zeros_pass: bool = field(default=False, repr=False)
+    checksum: int = field(default=0, repr=False)
     distribution: Distribution | None = field(default=None, repr=False)
 
     @property
     def excess(self) -> float:
         """The error as a multiple of what is allowed."""
-        if self.nan or self.inf or self.error_ratio is None or not self.limit_ratio:
+        if self.nan or self.inf or self.error_rms is None or not self.limit_rms:
             return float("inf") if self.verdict in FAULTY else 0.0
-        return self.error_ratio / self.limit_ratio
+        return self.error_rms / self.limit_rms
 
 
 @dataclass(frozen=True)
 class Measurement:
     case: Case
-    tensors: dict[str, Comparison]
+    tensors: dict[str, Comparison]  # outputs first
     evidence: Evidence = Evidence()
 
     @classmethod
-    def without_result(cls, case: Case, verdict: str, detail: str) -> "Measurement":
-        return cls(case, {"y": Comparison(verdict, detail)})
+    def without_result(
+        cls, case: Case, verdict: str, detail: str, reason: Reason | None = None
+    ) -> "Measurement":
+        return cls(case, {case.output: Comparison(verdict, detail, reason=reason)})
 
     def having(self, *verdicts: str) -> tuple[str, ...]:
-        return tuple(name for name, figures in self.tensors.items() if figures.verdict in verdicts)
+        return tuple(name for name, tensor in self.tensors.items() if tensor.verdict in verdicts)
+
+    def because(self, reason: Reason) -> tuple[str, ...]:
+        return tuple(name for name, tensor in self.tensors.items() if tensor.reason == reason)
+
+    @property
+    def first(self) -> Comparison:
+        return next(iter(self.tensors.values()))
+
+    @property
+    def gradients(self) -> tuple[str, ...]:
+        return tuple(name for name, tensor in self.tensors.items() if tensor.role == Role.GRADIENT)
 
     @property
     def faulty(self) -> tuple[str, ...]:
@@ -75,4 +120,4 @@ class Measurement:
 
     @property
     def ran(self) -> bool:
-        return self.tensors["y"].elements > 0 or self.tensors["y"].verdict in ("ok", "wrong")
+        return self.first.elements > 0 or self.first.verdict in ("ok", "wrong")

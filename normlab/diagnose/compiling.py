@@ -1,12 +1,20 @@
-"""Findings from what the compiler did. They rest on evidence alone, and fit any Triton kernel."""
+"""Notes on differences that are no fault. They need no experiment."""
 
 from normlab.core.finding import Finding, Kind, listed
+from normlab.core.measurement import Measurement, Reason
 from normlab.diagnose.dropped import Pair, analysis_failed, kernel_dropped, modes_of
 
 SCALAR_WIDENED = Kind(
     "scalar-widened",
     cause="Inductor passes a Python float as fp64, where an eager launch passes fp32. It costs speed.",
     remedy="Narrow it where it is first used: tl.cast(eps, tl.float32).",
+    severity="note",
+)
+TF32 = Kind(
+    "tf32",
+    cause="A product of fp32 matrices runs on tensor cores, which keep 10 of each factor's 23 bits. That is "
+    "tl.dot's default.",
+    remedy='For full precision, pass input_precision="ieee" or "tf32x3" to tl.dot, or turn off torch\'s TF32.',
     severity="note",
 )
 ROUNDING = Kind(
@@ -36,7 +44,10 @@ def _rounding(pairs: list[Pair]) -> list[Finding]:
         (compiled, eager, name)
         for compiled, eager in pairs
         for name in compiled.having("ok")
-        if name in eager.having("ok") and compiled.tensors[name].checksum != eager.tensors[name].checksum
+        if name in eager.having("ok")
+        and compiled.tensors[name].error_ratio
+        and eager.tensors[name].error_ratio
+        if compiled.tensors[name].checksum != eager.tensors[name].checksum
     ]
     if not found:
         return []
@@ -49,10 +60,23 @@ def _rounding(pairs: list[Pair]) -> list[Finding]:
     return [Finding.of(ROUNDING, summary, compiled.case, count=len({each[0].case for each in found}))]
 
 
+def notes(pairs: list[Pair]) -> list[Finding]:
+    return _scalar_widened(pairs) + _rounding(pairs)
+
+
 def compiler_findings(pairs: list[Pair]) -> list[Finding]:
     """For the pairs of one target."""
-    return [
-        found
-        for detect in (kernel_dropped, analysis_failed, _scalar_widened, _rounding)
-        for found in detect(pairs)
-    ]
+    return kernel_dropped(pairs) + analysis_failed(pairs) + notes(pairs)
+
+
+def tf32_note(measurements: list[Measurement]) -> list[Finding]:
+    found = [each for each in measurements if each.because(Reason.TF32)]
+    if not found:
+        return []
+    names = found[0].because(Reason.TF32)
+    ratio = found[0].tensors[names[0]].error_ratio or 0
+    summary = (
+        f"With {found[0].case}, {listed(names)} {'is' if len(names) == 1 else 'are'} as exact as TF32 allows, "
+        f"and no more: the error ratio of {names[0]} is {ratio:.3g}."
+    )
+    return [Finding.of(TF32, summary, found[0].case, count=len(found))]

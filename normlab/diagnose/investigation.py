@@ -1,247 +1,212 @@
-"""From a target's cases to its findings: probe, attribute each failure to one cause, and shrink."""
+"""From a target's cases to its findings, phase by phase."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from normlab.core.cases import Case, Formula, Recipe, shape_text
-from normlab.core.finding import Finding, Kind, symptom
-from normlab.core.measurement import Measurement
-from normlab.diagnose import compiling, dropped
-from normlab.diagnose.detectors import DETECTORS
-from normlab.diagnose.general import input_overwritten, unrepeatable
+from normlab.core.cases import Case
+from normlab.core.errors import JobFailed, UsageError
+from normlab.core.finding import Finding, listed, symptom
+from normlab.core.measurement import Measurement, Reason
+from normlab.core.profile import Profile
+from normlab.diagnose import compiling, dropped, eager, gaps, miscompiled, raising
+from normlab.diagnose.detectors import detectors_for
+from normlab.diagnose.dropped import Pair
+from normlab.diagnose.general import gradient_missing
 from normlab.diagnose.norm import convention
-from normlab.diagnose.script import reproduction
-from normlab.diagnose.shrinking import shrink
-from normlab.diagnose.trials import PROBE_SHAPE, Trials
-from normlab.session.process import JobFailed
+from normlab.diagnose.script import reproducer
+from normlab.diagnose.trials import Trials
 from normlab.session.session import Session
-
-UNEXPLAINED = Kind(
-    "unexplained",
-    cause="None of the known kinds fits.",
-    remedy="Start from the small case, and look at where the errors lie with normlab.tensors(finding.case).",
-)
-REFUSED = Kind(
-    "refused",
-    cause="The target does not support this input or mode. Raising is safer than a wrong answer.",
-    remedy="None is needed, unless you rely on it.",
-    severity="note",
-)
-CLEARLY = 2  # a shrunk case must be this far past the limit, so that it fails on other hardware too
-MAX_CRASHES = 3  # each costs a new worker, and perhaps a whole time limit
+from normlab.worker.jobs import Describe
 
 
 @dataclass
 class Investigation:
     findings: list[Finding] = field(default_factory=list)
     probes: list[Measurement] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
+    profile: Profile | None = None  # None for a target that could not even be set up
+    measurements: list[Measurement] = field(default_factory=list)
 
 
-def _is_suspect(seen: Measurement) -> bool:
-    return bool(seen.faulty or seen.evidence.overwritten or seen.having("raised"))
+def pairs_of(session: Session, measurements: list[Measurement]) -> list[Pair]:
+    compiled = [each for each in measurements if each.case.mode != "eager"]
+    return [(each, session.measure(each.case.in_eager())) for each in compiled]
 
 
-def _explanation(detector: Any, failure: Measurement, trials: Trials) -> str | None:
+def _profile(session: Session, case: Case) -> Profile | None:
     try:
-        return detector.explain(failure, trials)
-    except JobFailed:  # the target broke during the experiment, which then proves nothing
+        return session.remembered(Describe(case))
+    except JobFailed:
         return None
 
 
-def _attribute(failure: Measurement, trials: Trials) -> tuple[Any, str] | None:
-    for detector in DETECTORS:
-        if seen := _explanation(detector, failure, trials):
-            return detector, seen
+def _base(session: Session, working: list[Case], profile: Profile) -> Case:
+    """The first of the op's small cases that the target runs."""
+    first = [case for case in working if case.input == working[0].input]
+    profile = _profile(session, next((case for case in first if case.dtype == "fp32"), first[-1])) or profile
+    candidates = (case.but(repeat=False, memory="poison", autotune=False) for case in profile.bases)
+    # Two calls, so that what is wrong in the very first one only is on record.
+    return next(
+        (case for case in candidates if session.measure(case.but(repeat=True, autotune=True)).ran), working[0]
+    )
+
+
+def _without_eager_result(measurements: list[Measurement]) -> list[Finding]:
+    """Nothing can be varied, but a wrong result or a crash is still a fault."""
+    failures = [each for each in measurements if each.faulty]
+    summaries = (
+        f"{symptom(each)} {eager.places(each)} {raising.printed_by(each)}".strip() for each in failures
+    )
+    findings = [
+        Finding.of(eager.UNEXPLAINED, summary, failure.case, count=len(failures))
+        for failure, summary in zip(failures[:1], summaries, strict=False)
+    ]
+    in_eager = [each for each in measurements if each.case.mode == "eager"]
+    return findings + raising.raised_findings(in_eager, raising.eager_kind)
+
+
+def _eager_probes(trials: Trials) -> list[Measurement]:
+    cases = list(trials.bases)
+    cases += [
+        case for detector in detectors_for(trials.profile.detectors) for case in detector.probes(trials)
+    ]
+    if trials.profile.detectors == "norm":
+        cases += convention.probes(trials)
+    # Those that look for state run in one worker. The slowest of the rest go first, to share out evenly.
+    stateful = [case for case in cases if case.repeat and not case.usage.side_stream]
+    for case in stateful:
+        trials.run(case)
+    trials.run_probes(sorted(cases, key=lambda case: -case.elements))
+    return trials.run_probes(cases)
+
+
+def _mode_to_probe(pairs: list[Pair]) -> str | None:
+    """One in which the plain cases compile and are right. Replay loses whatever the installed torch does."""
+    modes = sorted(
+        dict.fromkeys(compiled.case.mode for compiled, _ in pairs), key=lambda mode: mode != "replay"
+    )
+    for mode in modes:
+        own = [pair for pair in pairs if pair[0].case.mode == mode and pair[1].ran]
+        compiles = any(compiled.evidence.graphs and not compiled.having("raised") for compiled, _ in own)
+        if compiles and not any(map(miscompiled.spoiled_by_compiling, own)):
+            return mode
     return None
 
 
-def _is_clear(seen: Measurement) -> bool:
-    return any(seen.tensors[name].excess > CLEARLY or seen.tensors[name].far_off for name in seen.faulty)
+def _dropped_finding(finding: Finding, trials: Trials) -> Finding:
+    """With its condition, or else in a smaller case. Each try is a compile, so there is just one."""
+    if finding.case.usage != trials.base.usage or finding.case.input.layout:
+        factor = miscompiled.condition_of(trials.run(finding.case), trials)
+        return replace(finding, condition=factor.condition if factor else None)
+    tiny = trials.profile_of(finding.case.in_eager()).tiny
+    if tiny is None:
+        return finding
+    tiny = tiny.but(mode=finding.case.mode)
+    found = compiling.compiler_findings(pairs_of(trials.session, [trials.run(tiny)]))
+    is_same = any((each.kind, each.location) == (finding.kind, finding.location) for each in found)
+    return replace(finding, case=tiny) if is_same else finding
 
 
-def _as_an_example(seen: Measurement) -> tuple[bool, bool, int]:
-    """Sorts a clear, ordinary and small failure first."""
-    return not _is_clear(seen), seen.case.width < 3 or not seen.case.rows, seen.case.elements
-
-
-def _clue(failure: Measurement, trials: Trials) -> str:
-    plain = trials.base.but(dtype=failure.case.dtype)
-    outcome = "passes" if trials.passes(plain, failure.faulty) else "fails too"
-    return f"No experiment singled out a cause. Normal input of shape {shape_text(plain.shape)} {outcome}."
-
-
-def _finding(detector: Any, failures: list[tuple[Measurement, str]], trials: Trials) -> Finding:
-    def still_fails(case: Case) -> bool:
-        seen = trials.run(case)
-        shows = _is_clear(seen) if failure.faulty else _is_suspect(seen)
-        return shows and (_attribute(seen, trials) or (None,))[0] is detector
-
-    failure = min((seen for seen, _ in failures), key=_as_an_example)
-    # State is spoiled by whatever ran before, and every further crash costs a worker.
-    is_fragile = detector is unrepeatable or failure.having("crashed") or failure.case.elements > 2**27
-    smallest = failure if is_fragile else trials.run(shrink(failure.case, still_fails))
-    shown = _explanation(detector, smallest, trials) if detector else _clue(smallest, trials)
-    kind = detector.KIND if detector else UNEXPLAINED
-    others = [seen for _, seen in failures if seen != shown and kind.names_a_place]
-    opening = symptom(smallest) if smallest.faulty or smallest.having("raised") else f"With {smallest.case}:"
-    summary = " ".join(
-        [opening, shown or failures[0][1], *(f"In another case: {seen}" for seen in dict.fromkeys(others))]
-    )
-    return Finding.of(kind, summary, smallest.case, count=len(failures))
-
-
-def _eager_findings(measurements: list[Measurement], trials: Trials) -> list[Finding]:
-    by_cause: dict[Any, list[tuple[Measurement, str]]] = {}
-    for failure in filter(_is_suspect, measurements):
-        detector, seen = _attribute(failure, trials) or (None, "")
-        if detector or failure.faulty:
-            by_cause.setdefault(detector, []).append((failure, seen))
-        if (
-            failure.evidence.overwritten
-            and detector is not input_overwritten
-            and not failure.having("crashed")
-        ):
-            by_cause.setdefault(input_overwritten, [])
-    unexplained = by_cause.pop(None, [])
-    # A tensor that a known cause spoils on plain input is bound to fail controls everywhere else.
-    accounted = {
-        name
-        for each in by_cause.values()
-        for seen, _ in each
-        if seen.case == trials.base
-        for name in seen.faulty
-    }
-    if trials.base.formula != Formula():  # its backward is seldom the exact derivative of its own formula
-        accounted |= {"dx", "dw"}
-    if unexplained := [each for each in unexplained if not set(each[0].faulty) <= accounted]:
-        by_cause[None] = unexplained
-    findings = [_finding(detector, failures, trials) for detector, failures in by_cause.items() if failures]
-    if by_cause.get(input_overwritten) == []:  # every case that shows it has another fault as well
-        first = next(seen for seen in measurements if seen.evidence.overwritten)
-        summary = f"With {first.case}: The call changed {', '.join(first.evidence.overwritten)}."
-        findings.append(Finding.of(input_overwritten.KIND, summary, first.case))
-    explained = {seen.case for each in by_cause.values() for seen, _ in each}
-    return findings + _refusals([seen for seen in measurements if seen.case not in explained])
-
-
-def _refusals(measurements: list[Measurement]) -> list[Finding]:
-    by_reason: dict[str, list[Measurement]] = {}
-    for seen in measurements:
-        if seen.having("raised") and not seen.faulty:
-            by_reason.setdefault(seen.tensors[seen.having("raised")[0]].detail[:40], []).append(seen)
+def _compiled_findings(
+    asked: list[Pair], probed: list[Pair], eager_kinds: set[str], trials: Trials
+) -> list[Finding]:
+    pairs = asked + probed
+    lost = dropped.kernel_dropped(pairs) + dropped.analysis_failed(pairs)
+    raised = [compiled for compiled, twin in pairs if not twin.having("raised")]
     return [
-        Finding.of(REFUSED, symptom(each[0]), each[0].case, count=len(each)) for each in by_reason.values()
+        *(_dropped_finding(finding, trials) for finding in lost),
+        *miscompiled.miscompiled(pairs, eager_kinds, trials),
+        *compiling.notes(asked),
+        *raising.raised_findings(raised, raising.compiled_kind),
     ]
 
 
-def _compiled_findings(pairs: list[compiling.Pair], eager: list[Finding]) -> list[Finding]:
-    findings = compiling.compiler_findings(pairs)
-    only_compiled = [
-        compiled
-        for compiled, twin in pairs
-        if compiled.faulty and not twin.faulty and not dropped.dropped_kernels(compiled, twin)
-    ]
-    # An eager fault near the limit may cross it only when compiled.
-    has_cause = any(finding.severity == "fault" for finding in eager)
-    if new := [seen for seen in only_compiled if not has_cause or _is_clear(seen)]:
-        varies = any(figures.unrepeatable for figures in new[0].tensors.values())
-        summary = f"{symptom(new[0])} It is right in eager, and no launch is missing."
-        findings.append(
-            Finding.of(unrepeatable.KIND if varies else UNEXPLAINED, summary, new[0].case, count=len(new))
-        )
-    return findings + _refusals([compiled for compiled, twin in pairs if not twin.having("raised")])
+def _probe_and_explain(requested: list[Case], trials: Trials, allowed: tuple[str, ...]) -> Investigation:
+    session = trials.session
+    findings = []
+    if trials.profile.detectors == "norm":
+        spoiled = sum(bool(session.measure(case).faulty) for case in requested if case.mode == "eager")
+        findings += convention.settle(trials, spoiled)
+    findings += gradient_missing.settle(trials)
 
-
-def pairs_of(session: Session, measurements: list[Measurement]) -> list[compiling.Pair]:
-    compiled = [seen for seen in measurements if seen.case.mode != "eager"]
-    return [(seen, session.measure(seen.case.but(mode="eager", memory="poison"))) for seen in compiled]
-
-
-def _bench_for(
-    session: Session, eager: list[Measurement], huge: bool, on_run: Callable[[], Any]
-) -> Trials | None:
-    working = [seen.case for seen in eager if seen.ran]
-    if not working:
-        return None
-    dtypes = tuple(dict.fromkeys(case.dtype for case in working))
-    base = working[0].but(shape=PROBE_SHAPE, input=Recipe(), repeat=False, memory="poison")
-    # fp32 shows the smallest departures. A target may insist on its own dtype, or its own width.
-    own_width = base.but(shape=(PROBE_SHAPE[0], working[0].width))
-    choices = [each.but(dtype=dtype) for each in (base, own_width) for dtype in ("fp32", dtypes[-1])]
-    return Trials(
-        session,
-        next((case for case in choices if session.measure(case.but(repeat=True)).ran), working[0]),
-        dtypes,
-        huge,
-        on_run,
+    # From here on, a target that follows another formula is judged by that one.
+    requested = [case.but(formula=trials.base.formula) for case in requested]
+    eager_cases = list(dict.fromkeys(case.in_eager() for case in requested))
+    probes = _eager_probes(trials)
+    measured = [trials.unsettled(each) for each in probes] + [trials.run(case) for case in eager_cases]
+    sightings = [each for measurement in measured for each in eager.sightings_in(measurement, trials)]
+    spoiled_by = eager.spoiled_on_plain_input(sightings, trials)
+    accounted = set(spoiled_by)
+    if trials.base.formula and convention.KIND.name not in allowed:
+        accounted |= set(trials.run(trials.base).gradients)  # they seldom follow a formula that was not meant
+    findings += eager.eager_findings(sightings, accounted, trials)
+    explained = {each.measurement.case for each in sightings if each.explains_result}
+    findings += raising.raised_findings(
+        [each for each in measured if each.case not in explained], raising.eager_kind
     )
 
+    def paired(cases: list[Case]) -> list[Pair]:
+        return [
+            (trials.unsettled(each), trials.run(each.case.in_eager())) for each in trials.run_probes(cases)
+        ]
 
-def _run_probes(trials: Trials) -> list[Measurement]:
-    probes: list[Measurement] = []
-    for case in dict.fromkeys([trials.base, *(case for each in DETECTORS for case in each.probes(trials))]):
-        reason = trials.session.too_large(case)
-        if sum(bool(seen.having("crashed")) for seen in probes) >= MAX_CRASHES:
-            reason = f"{MAX_CRASHES} probes had already crashed"
-        probes.append(Measurement.without_result(case, "skipped", reason) if reason else trials.run(case))
-    if not trials.session.has_gpu:
-        reason = "index limits, like races, show only on a GPU"
-        probes.append(
-            Measurement.without_result(trials.base.but(shape=(2**16, trials.base.width)), "skipped", reason)
+    asked = paired([case for case in requested if case.mode != "eager"])
+    passing = {each.case for each in measured if each.ran and not each.faulty and not each.having("raised")}
+    mode = _mode_to_probe(asked)
+    probed = paired(miscompiled.probes(mode, passing, trials)) if mode else []
+    eager_kinds = {finding.kind for finding in findings if finding.severity == "fault"}
+    compiled = _compiled_findings(
+        asked, probed, eager_kinds - {convention.KIND.name, gradient_missing.KIND.name}, trials
+    )
+
+    probes += [session.measure(each.case) for each, _ in probed]
+    left_out = gaps.of_probes(probes)
+    if hidden := [name for name, kind in spoiled_by.items() if kind in allowed]:
+        left_out.append(
+            f"An allowed fault spoils {listed(hidden)} on plain input, and may hide another there."
         )
-    return probes
+    lost_first = sorted(
+        findings + compiled, key=lambda each: each.kind not in ("kernel-dropped", "analysis-failed")
+    )
+    return Investigation(lost_first, probes, left_out)
 
 
-def _shrunk_compiled(finding: Finding, trials: Trials) -> Finding:
-    """Each try is a compile, so there is just one."""
-    small = finding.case.but(shape=(2, 8), input=Recipe())
-    found = compiling.compiler_findings(pairs_of(trials.session, [trials.run(small)]))
-    return replace(finding, case=small) if any(each.kind == finding.kind for each in found) else finding
+def _finished(finding: Finding, session: Session, allowed: tuple[str, ...]) -> Finding:
+    if finding.severity != "fault":
+        return finding
+    severity = "note" if finding.kind in allowed else "fault"
+    return replace(finding, severity=severity, script=reproducer(finding, session))
 
 
 def investigate(
     session: Session,
-    measurements: list[Measurement],
+    cases: list[Case],
+    allowed: tuple[str, ...] = (),
     huge: bool = False,
     on_run: Callable[[], Any] = lambda: None,
 ) -> Investigation:
-    """`measurements` are those of one target."""
-    pairs = pairs_of(session, measurements)
-    eager = [seen for seen in measurements if seen.case.mode == "eager"] + [twin for _, twin in pairs]
-    eager = list({seen.case: seen for seen in eager}.values())
-    trials = _bench_for(session, eager, huge, on_run)
-    if trials is None:
-        crashed = [seen for seen in eager if seen.faulty]
-        unexplained = [
-            Finding.of(UNEXPLAINED, symptom(seen), seen.case, count=len(crashed)) for seen in crashed[:1]
-        ]
-        return Investigation(unexplained + _refusals(eager))
-
-    findings = []
-    if other := convention.identify(trials):
-        formula, shown = other
-        summary = f"{symptom(trials.run(shown))} y fits {convention.in_words(formula, shown)}, to rounding."
-        findings.append(
-            Finding.of(convention.KIND, summary, shown, count=max(1, sum(bool(m.faulty) for m in eager)))
+    """`cases` are those of one target and one op."""
+    in_eager = session.measure_all(dict.fromkeys(case.in_eager() for case in cases), on_measured=on_run)
+    if all(each.because(Reason.NOT_APPLICABLE) for each in in_eager):
+        raise UsageError(in_eager[0].first.detail)
+    working = [each.case for each in in_eager if each.ran]
+    profile = _profile(session, working[0]) if working else None
+    if profile is None:
+        found = Investigation(_without_eager_result(in_eager + session.measure_all(cases, True, on_run)))
+    else:
+        dtypes = tuple(
+            dict.fromkeys(case.dtype for case in working if case.input.item == working[0].input.item)
         )
-        trials.base = trials.base.but(formula=formula)
-        eager = [trials.run(seen.case.but(formula=formula, repeat=False)) for seen in eager]
-    probes = _run_probes(trials) + [trials.run(case) for case in convention.probes(trials)[:-1]]
-    findings += _eager_findings(probes + eager, trials)
-    for finding in _compiled_findings(pairs, findings):
-        is_compilers = finding.kind in (dropped.KERNEL_DROPPED.name, dropped.ANALYSIS_FAILED.name)
-        findings = [_shrunk_compiled(finding, trials), *findings] if is_compilers else [*findings, finding]
-
-    def with_script(finding: Finding) -> Finding:
-        case = finding.case.but(formula=Formula())
-        script = (
-            reproduction(finding, session.measure(finding.case), session)
-            if finding.severity == "fault"
-            else None
-        )
-        return replace(finding, script=script, case=case)
-
-    return Investigation(
-        sorted(map(with_script, findings), key=lambda each: each.severity != "fault"), probes
-    )
+        trials = Trials(session, _base(session, working, profile), dtypes, huge, on_run)
+        found = _probe_and_explain(cases, trials, allowed)
+        found.gaps, found.profile = [*profile.gaps, *found.gaps], profile
+    found.measurements = session.measure_all(cases, True, on_run)
+    everything = found.measurements + found.probes
+    if not any(finding.severity == "fault" for finding in found.findings):
+        # However the phases went, a wrong result must never pass.
+        found.findings += _without_eager_result([each for each in everything if each.faulty])
+    found.findings += compiling.tf32_note(found.measurements)
+    finished = [_finished(finding, session, allowed) for finding in found.findings]
+    found.findings = sorted(finished, key=lambda each: each.severity != "fault")
+    return found

@@ -1,75 +1,109 @@
-"""Writes a script that shows a fault with nothing but torch and the target."""
+"""Writes a script that shows a fault with nothing but torch and the user's own code."""
 
 import textwrap
 from pathlib import Path
 
-from jinja2 import Environment, StrictUndefined
-from packaging.version import Version
-
-from normlab.core.cases import DTYPES, Formula
+from normlab.core.cases import DTYPES, OVERLAPPING, SECOND_SHAPE, UPDATED
+from normlab.core.errors import JobFailed
 from normlab.core.finding import Finding
-from normlab.core.measurement import Measurement
+from normlab.core.measurement import Measurement, Reason
 from normlab.core.modes import MODES
-from normlab.core.privacy import public_path
+from normlab.core.profile import ScriptParts
 from normlab.diagnose.script_imports import import_lines
-from normlab.session.process import JobFailed
+from normlab.ops.source import rendered, source_in
 from normlab.session.session import Session
+from normlab.worker.jobs import WriteScript
 
-_TEMPLATE = Path(__file__).with_name("script.py.j2")
-_VIEWS = {
-    "transposed": "{0}.transpose(0, -1).contiguous().transpose(0, -1)",
-    "sliced": "torch.cat([{0}, 0 * {0}], -1)[..., :width]",
-    "stepped": "torch.stack([{0}, 0 * {0}], -1)[..., 0]",
-    "expanded": "torch.eye(1, {0}.numel(), device=device, dtype=dtype)[0, 0].expand(shape)",
-}
+_PACKAGE = Path(__file__).parents[1]
+_TEMPLATE = Path(__file__).with_name("templates") / "script.py.j2"
+# These show in what the call does, whatever it returns, so a second fault must not keep their script failing.
+_BEHAVIOURS = ("input-overwritten", "out-of-bounds")
 
 
-def _limits(measurement: Measurement, session: Session) -> dict[str, str]:
-    """The RMS error that each faulty tensor may have. It depends on the input, not on the target."""
-    sound = session.measure(
-        measurement.case.but(target="torch", mode="eager", formula=Formula(), repeat=False)
-    )
-    limits = {}
-    for name in measurement.faulty or measurement.having("raised") or ("y",):
-        own = measurement.tensors[name]
-        limit = own.limit_rms or sound.tensors.get(name, own).limit_rms or 0.0
-        if own.far_off and own.excess <= 1 and own.max_abs:  # a few elements, which the RMS hides
-            limit = min(limit, own.max_abs / own.elements**0.5 * 0.9)
-        limits[name] = f"{limit:.2e}"
-    return limits
-
-
-def reproduction(finding: Finding, measurement: Measurement, session: Session) -> str | None:
-    """None for a target that cannot even be set up."""
+def _header(finding: Finding, session: Session) -> list[str]:
     case, environment = finding.case, session.environment
-    try:
-        spelling = session.remembered("spelling", case)
-    except JobFailed:
-        return None
-    operand, _, layout = (case.input.layout or "").partition(" ")
     release = (
         f", Liger {session.liger_versions[case.target]}" if case.target in session.liger_versions else ""
     )
-    header = [
+    paragraphs = [
         f"{finding.kind} in {case.name}. {finding.summary}",
         f"Seen on {environment['device']} ({environment['kernels']} kernels), torch {environment['torch']}, "
         f"Triton {environment['triton']}, Python {environment['python']}{release}.",
     ]
-    jinja = Environment(
-        undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+    return [line for paragraph in paragraphs for line in textwrap.wrap(" ".join(paragraph.split()), 100)]
+
+
+def _checked_tensors(finding: Finding, measurement: Measurement) -> tuple[str, ...]:
+    missing = measurement.because(Reason.MISSING)
+    if finding.kind in _BEHAVIOURS:
+        return ()
+    if finding.kind == "gradient-missing":
+        return missing
+    if finding.kind == "other-convention":
+        return tuple(measurement.tensors)[:1]
+    return tuple(name for name in measurement.faulty if name not in missing) or missing
+
+
+def _limits(names: tuple[str, ...], measurement: Measurement, parts: ScriptParts) -> dict[str, str]:
+    """The RMS error that each tensor may have. It depends on the input, not on the target."""
+    if not measurement.ran and names:  # its one row stands for every output
+        names = tuple(name for name in parts.limits if name not in parts.gradients.values())
+    own = {name: each.limit_rms for name, each in measurement.tensors.items()}
+    return {name: f"{own.get(name) or parts.limits[name]:.2e}" for name in names if name in parts.limits}
+
+
+def _helpers(measurement: Measurement) -> str:
+    case = measurement.case
+    names = ["copies", "Activation", "as_in_a_model"]
+    names += ["laid_out"] * bool(case.input.layout) + ["other_values"] * (
+        case.usage.sequence in (OVERLAPPING, UPDATED)
     )
-    return jinja.from_string(_TEMPLATE.read_text()).render(
-        header=[line for paragraph in header for line in textwrap.wrap(" ".join(paragraph.split()), 100)],
+    parts = [source_in(_PACKAGE / "ops" / "operands.py", *names)]
+    parts += [source_in(_PACKAGE / "ops" / "precision.py", "autocasting")] * case.usage.autocast
+    return "\n\n\n".join(parts)
+
+
+def reproducer(finding: Finding, session: Session) -> str | None:
+    """None for a target that cannot even be set up."""
+    case = finding.case
+    measurement, mode = session.measure(case), MODES[case.mode]
+    try:
+        parts = session.remembered(WriteScript(case))
+    except JobFailed:
+        return None
+    names = _checked_tensors(finding, measurement)
+    lacks_backward = bool(measurement.because(Reason.NO_BACKWARD))
+    operand, _, layout = (case.input.layout or "").rpartition(" ")
+    return rendered(
+        _TEMPLATE,
+        header=_header(finding, session),
         kind=finding.kind,
         case=case,
-        recipe=case.input,
-        file=public_path(case.input.file or ""),
-        dtypes=DTYPES,
-        imports=import_lines({"target": case.target}, case.op),
-        spelling=spelling,
-        older_analysis=MODES[case.mode].fallback and Version(environment["torch"]).release >= (2, 12),
-        options=MODES[case.mode].options,
-        view=f"{operand} = {_VIEWS[layout].format(operand)}" if layout else "",
-        limits=_limits(measurement, session),
-        backward=bool(set(measurement.tensors) - {"y"} - set(measurement.having("skipped"))),
+        usage=case.usage,
+        options=mode.options,
+        fallback=mode.fallback,
+        replay=(_PACKAGE / "worker" / "internals" / "replay.py").read_text() if mode.fallback else "",
+        imports=import_lines(case.sources, case.op),
+        helpers=_helpers(measurement),
+        parts=parts,
+        autocast_dtype=DTYPES[case.autocast_dtype],
+        operand=operand,
+        layout=layout,
+        sequence={OVERLAPPING: "overlapping", UPDATED: "updated", SECOND_SHAPE: "dynamic"}.get(
+            case.usage.sequence or ""
+        ),
+        trainable=[name for name in parts.gradients if case.backward and name not in case.usage.frozen],
+        sources=[name for name in parts.upstream if case.usage.through in (None, name)],
+        grad_mode=case.with_gradients and not (lacks_backward and mode.options is not None),
+        backward=case.with_gradients and not lacks_backward,
+        evidence=measurement.evidence,
+        unchanged=[
+            name
+            for name in measurement.evidence.overwritten
+            if finding.kind == "input-overwritten"
+            or name not in session.measure(case.in_eager()).evidence.overwritten
+        ],
+        limits=_limits(names, measurement, parts),
+        worst={name: measurement.tensors[name].worst for name in names if measurement.tensors[name].worst},
+        unwritten=[name for name in names if name not in parts.limits and measurement.ran],
     )

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from normlab.core.cases import MEMORIES, OPS, REPORT_SHAPE, Case, Recipe, shape_text
+from normlab.core.cases import DTYPES, MEMORIES, NORMS, REPORT_SHAPE, Case, Recipe, Usage, shape_text
 from normlab.core.errors import UsageError, unknown
+from normlab.core.finding import FAULT_KINDS, NOTE_KINDS
 from normlab.core.modes import MODES
 from normlab.core.privacy import scrub
 from normlab.core.targets import locate
@@ -20,9 +21,14 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "targets": values.several(values.target, spaces=False),
     "liger_version": values.exact_version,
     "fixed_version": values.exact_version,
-    "op": values.one_of("op", OPS),
+    "op": values.one_of("op", NORMS),
     "dtype": values.dtype,
-    "dtypes": values.several(values.dtype),
+    "dtypes": values.dtypes,
+    "parameter_dtype": values.optional(values.dtype),
+    "autocast": values.flag,
+    "reference": values.optional(values.code("reference")),
+    "example": values.optional(values.code("example")),
+    "allow": values.several(values.one_of("kind", FAULT_KINDS + NOTE_KINDS), may_be_empty=True),
     "modes": values.several(values.one_of("mode", MODES)),
     "mode": values.one_of("mode", MODES),
     "memory": values.one_of("memory", MEMORIES),
@@ -60,7 +66,7 @@ class Parameters(SimpleNamespace):
     def __repr__(self) -> str:
         def shown(name: str, value: Any) -> str:
             if name == "shape":
-                return shape_text(value)
+                return ", ".join(map(shape_text, values.shapes(value)))
             return ", ".join(map(str, value)) or "None" if isinstance(value, tuple) else str(value)
 
         return scrub("\n".join(f"{name} = {shown(name, value)}" for name, value in vars(self).items()))
@@ -89,12 +95,26 @@ def cases(
     **settings: Any,
 ) -> list[Case]:
     """Every combination. `settings` are the other fields of Case, such as op, eps, seed and backward."""
-    refuse_unknown(settings, ["op", "eps", "seed", "backward", "memory", "repeat"])
+    refuse_unknown(
+        settings, ["op", "eps", "seed", "backward", "memory", "repeat", "parameter_dtype", "autocast"]
+    )
     settings = {name: parse(name, value) for name, value in settings.items()}
-    axes = parse("targets", targets), parse("modes", modes), parse("dtypes", dtypes), [parse("shape", shape)]
+    autocast = settings.pop("autocast", False)
+    # Under autocast, a model keeps its parameters in fp32.
+    usage = Usage(
+        parameter_dtype=settings.pop("parameter_dtype", None) or ("fp32" if autocast else None),
+        autocast=autocast,
+    )
+    dtypes = parse("dtypes", dtypes)
+    axes = (
+        parse("targets", targets),
+        parse("modes", modes),
+        DTYPES if dtypes == values.AUTO else dtypes,
+        values.shapes(parse("shape", shape)),
+    )
     combinations = list(itertools.islice(itertools.product(*axes, inputs), MAX_CASES + 1))
     if len(combinations) > MAX_CASES:
         raise UsageError(f"more than {MAX_CASES} cases were asked for at once")
     for target in axes[0]:
         locate(target, settings.get("op", "layer_norm"))
-    return [Case(*combination, **settings) for combination in combinations]
+    return [Case(*combination, **settings, usage=usage) for combination in combinations]

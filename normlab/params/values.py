@@ -15,6 +15,7 @@ from normlab.params.cell_source import target_of
 from normlab.params.targets import parse_target
 
 T = TypeVar("T")
+AUTO = "auto"
 MAX_ELEMENTS = 2**32
 MAX_WIDTH = 2**22
 MAX_RANK = 8
@@ -80,7 +81,7 @@ def whole(least: int, most: int) -> Callable[[Any], int]:
     return parse
 
 
-def shape(value: Any) -> tuple[int, ...]:
+def _one_shape(value: Any) -> tuple[int, ...]:
     sizes = [str(size) for size in _items(value, r"[,\sxX×]")]
     advice = "give whole sizes of 1 or more with the width last, such as 4,128,768 or 4x128x768"
     if not sizes or not all(re.fullmatch(r"0*[1-9][0-9]{0,18}", size) for size in sizes):
@@ -90,6 +91,51 @@ def shape(value: Any) -> tuple[int, ...]:
         limits = f"{MAX_RANK} dimensions, {MAX_ELEMENTS:,} elements and a width of {MAX_WIDTH:,}"
         raise UsageError(f"shape {str(value)[:60]} is too large; the limits are {limits}")
     return parsed
+
+
+def shapes(value: Any) -> tuple[tuple[int, ...], ...]:
+    """One shape, or several: [(4, 8), (2, 16)], "4x8, 2x16", "(4, 8), (2, 16)" or "4,8; 2,16"."""
+    parts = [value]
+    if isinstance(value, list | tuple):
+        has_groups = any(
+            isinstance(each, list | tuple) or re.search(r"\d\W*[,xX×]\W*\d", str(each)) for each in value
+        )
+        parts = list(value) if has_groups else parts
+    elif isinstance(value, str) and len(groups := re.findall(r"[\[(][^][()]*[])]", value)) > 1:
+        parts = groups if not re.search(r"\w", re.sub(r"[\[(][^][()]*[])]", "", value)) else parts
+    elif isinstance(value, str) and re.search("[xX×]", value):
+        parts = _items(re.sub(r"\s*([xX×])\s*", r"\1", value), r"[,;\s]")
+        if len(parts) > 1 and not all(re.search("[xX×]", part) for part in parts):
+            raise UsageError(
+                f"shape {value[:60]!r} is ambiguous; write one as 4x128x768, and several as 4x8,2x16"
+            )
+    elif isinstance(value, str):
+        parts = value.split(";")
+    return tuple(dict.fromkeys(map(_one_shape, parts or [value])))
+
+
+def shape(value: Any) -> tuple[int, ...] | tuple[tuple[int, ...], ...]:
+    """A single shape as itself, and several as a tuple of them."""
+    found = shapes(value)
+    return found[0] if len(found) == 1 else found
+
+
+def dtypes(value: Any) -> tuple[str, ...] | str:
+    """AUTO leaves them to the input: those of an example or a captured file, and else all three."""
+    return AUTO if isinstance(value, str) and value.strip().lower() == AUTO else several(dtype)(value)
+
+
+def code(role: str) -> Callable[[Any], str]:
+    """A reference or an example: a name as for a target, or the object itself."""
+
+    def parse(value: Any) -> str:
+        if isinstance(value, str) and ":" not in value:
+            raise UsageError(
+                f"{public_path(value)[:80]!r} names nothing; write FILE.py:NAME or package.module:NAME"
+            )
+        return parse_target(value.strip() if isinstance(value, str) else target_of(value, role))
+
+    return parse
 
 
 def positive(value: Any) -> float:

@@ -18,6 +18,7 @@ from normlab.core.errors import UsageError, unknown
 from normlab.core.privacy import public_path, scrub
 from normlab.core.targets import locate
 from normlab.params.parameters import PARSERS, parse, refuse_unknown
+from normlab.params.values import shapes
 
 MAX_RUNS = 200
 MAX_BYTES = 2**20
@@ -122,7 +123,7 @@ def _find_notebook(name: str, folder: Path) -> Path:
 
 def _slug(name: str, value: Any) -> str:
     text = (
-        shape_text(value)
+        "+".join(map(shape_text, shapes(value)))
         if name == "shape"
         else "+".join(map(str, value))
         if isinstance(value, tuple)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from normlab.core.errors import UsageError
 from normlab.core.files import write_whole
+from normlab.core.finding import Finding
 from normlab.core.privacy import public_path
 from normlab.show.records import finding_record, measurement_records, strict
 from normlab.show.results import Results
@@ -18,19 +19,36 @@ MANIFEST = "normlab.json"  # marks a folder as one that `render` made, and lists
 MAX_BYTES = 2**28
 
 
+def _identity(finding: Finding) -> tuple[str | None, ...]:
+    case = finding.case
+    return (
+        case.target,
+        case.op,
+        case.reference,
+        finding.kind,
+        finding.severity,
+        finding.location,
+        finding.condition,
+    )
+
+
 def document(environment: dict[str, Any], results: Iterable[Results], **extra: Any) -> dict[str, Any]:
     results = list(results)
-    measurements = {seen.case: seen for each in results for seen in each.measurements}
-    probes = {seen.case: seen for each in results for seen in each.probes}
-    findings: dict[tuple[str, str, str], Any] = {}
-    for finding in (finding for each in results for finding in each.findings):
-        findings.setdefault((finding.case.target, finding.case.op, finding.kind), finding)
+    measurements = {measurement.case: measurement for each in results for measurement in each.measurements}
+    probes = {measurement.case: measurement for each in results for measurement in each.probes}
+    # Several studies may find one fault again, in other cases. Within one study, every finding is its own.
+    findings: list[Finding] = []
+    for each in results:
+        known = set(map(_identity, findings))
+        findings += [finding for finding in each.findings if _identity(finding) not in known]
     content = {
         "format": FORMAT,
         "environment": environment,
         "measurements": measurement_records(measurements.values()),
         "probes": measurement_records(probes.values()),
-        "findings": [finding_record(finding) for finding in findings.values()],
+        "findings": [finding_record(finding) for finding in findings],
+        "gaps": list(dict.fromkeys(gap for each in results if each.call is not None for gap in each.gaps)),
+        "calls_made": list(dict.fromkeys(each.call for each in results if each.call)),
     }
     return strict(content | extra)
 
@@ -81,9 +99,13 @@ def documents(path: str | Path) -> dict[str, dict[str, Any]]:
 
 
 def load(path: str | Path, part: str = "measurements") -> pd.DataFrame:
-    """Saved results as one table. `part` may also be "findings", "probes", "releases", "speed" or "calls"."""
+    """Saved results as one table. `part` may also be "findings", "probes", "gaps", "releases" or "speed"."""
     saved = documents(path)
-    rows = [{"run": name} | row for name, content in saved.items() for row in content.get(part, [])]
+    rows = [
+        {"run": name} | (row if isinstance(row, dict) else {part: row})
+        for name, content in saved.items()
+        for row in content.get(part, [])
+    ]
     frame = pd.DataFrame(rows)
     if "shape" in frame:
         frame["shape"] = frame["shape"].map(tuple)

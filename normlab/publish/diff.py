@@ -1,5 +1,6 @@
 """What changed between two sets of results."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from normlab.publish import data
 from normlab.show.display import cell_text
 from normlab.show.records import CASE_KEYS
 
+COMPARED = "Compared"  # no change, but proof that the two had something in common
 ERROR_NOISE = 2.0  # the order of a sum alone moves an fp32 error ratio this far
 SPEED_NOISE = {"speed": 1.05, "calls": 1.5}  # the host's times vary far more than the GPU's
 _BADNESS = {"ok": 0, "skipped": 1, "raised": 2} | dict.fromkeys(FAULTY, 3)
@@ -42,7 +44,13 @@ def _keyed(content: dict[str, Any], part: str, renamed: dict[str, str]) -> Rows:
     def key(row: dict[str, Any]) -> tuple[str, ...]:
         return tuple(renamed.get(value, value) for value in (str(row.get(name)) for name in _KEYS[part]))
 
-    return {key(row): row for row in content.get(part, [])}
+    rows: Rows = {}
+    for row in content.get(part, []):
+        # Several findings may be of one kind. Their lines move with any edit, so they are only counted.
+        severity = (str(row.get("severity")),) if part == "findings" else ()
+        numbered = ((*key(row), *severity, str(number)) for number in itertools.count())
+        rows[next(each for each in numbered if each not in rows)] = row
+    return rows
 
 
 def _named(row: dict[str, Any], part: str) -> str:
@@ -98,9 +106,12 @@ def _changed_run(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
             continue  # another device's times say nothing about an upgrade
         for key in (key for key in now if key in was):
             yield from _changed_row(part, was[key], now[key])
+        if shared := was.keys() & now.keys():
+            yield Change(COMPARED, f"{len(shared)} rows of {part}")
         for side, count in (("old", len(was.keys() - now.keys())), ("new", len(now.keys() - was.keys()))):
             if count:
-                yield Change("Not compared", f"{count} rows of {part} are only in the {side} results")
+                text = f"{count} rows of {part} are only in the {side} results"
+                yield Change("Not compared", text, is_regression=side == "old")
 
 
 def changes(old: Path, new: Path) -> list[Change]:
@@ -109,19 +120,21 @@ def changes(old: Path, new: Path) -> list[Change]:
         raise UsageError("compare two results folders or two data files, not one of each")
     found = []
     listed = data.read(new / data.MANIFEST)["runs"] if new.is_dir() else []
-    for run in listed:
-        if run["status"] != "ok" or run.get("overdue"):
-            state = run.get("error") or "the last render stopped before it"
-            found.append(Change("Runs", f"{run['name']} has no new result: {state}", run["name"] in before))
+    unfinished = {run["name"]: run for run in listed if run["status"] != "ok" or run.get("overdue")}
+    for name, run in unfinished.items():
+        state = run.get("error") or "the last render stopped before it"
+        found.append(Change("Runs", f"{name} has no new result: {state}", name in before))
     for name in dict.fromkeys([*before, *after]):
         if not before.get(name) or not after.get(name):
-            found.append(
-                Change(
-                    "Not compared", f"{name} is only in the {'old' if before.get(name) else 'new'} results"
-                )
-            )
+            if name not in unfinished:
+                text = f"{name} is only in the {'old' if before.get(name) else 'new'} results"
+                found.append(Change("Not compared", text, is_regression=name in before))
             continue
         for change in _changed_run(before[name], after[name]):
             text = f"{name}: {change.text}" if name and change.topic != "Environment" else change.text
             found.append(Change(change.topic, text, change.is_regression))
-    return list(dict.fromkeys(found))
+    if not any(
+        change.topic == COMPARED or (change.topic == "Runs" and change.is_regression) for change in found
+    ):
+        raise UsageError("nothing could be compared: the two have no run, target, case and tensor in common")
+    return [change for change in dict.fromkeys(found) if change.topic != COMPARED]

@@ -4,20 +4,20 @@ from typing import Any
 
 import pandas as pd
 
-from normlab.core.cases import DTYPES, TENSORS, Recipe
+from normlab.core.cases import EXAMPLE_DTYPES, Recipe
 from normlab.core.measurement import VERDICTS
 
-_PLAIN_INPUTS = (str(Recipe()), str(Recipe(unit_parameters=True)))
+_PLAIN_INPUTS = (str(Recipe()), str(Recipe(unit_parameters=True)), "example")
 
 
 def _cell(rows: pd.DataFrame) -> str:
     """Each tensor under its worst verdict. A bare ok covers the gradients too."""
-    worst = rows.groupby("tensor")["verdict"].agg(lambda verdicts: max(verdicts, key=_gravity))
+    worst = rows.groupby("tensor", sort=False)["verdict"].agg(lambda verdicts: max(verdicts, key=_gravity))
     if set(worst) == {"ok"} and len(worst) > 1:
         return "ok"
     return "; ".join(
-        f"{', '.join(name for name in TENSORS if worst.get(name) == verdict)} {verdict}"
-        for verdict in dict.fromkeys(worst[name] for name in TENSORS if name in worst)
+        f"{', '.join(name for name in worst.index if worst[name] == verdict)} {verdict}"
+        for verdict in dict.fromkeys(worst)
     )
 
 
@@ -33,7 +33,10 @@ def verdict_table(measurements: list[dict[str, Any]]) -> tuple[list[str], list[l
         return [], []
     frame["input"] = frame["input"].isin(_PLAIN_INPUTS).map({True: "normal", False: "hard or real"})
     frame["target"] += frame["op"].map(lambda op: "" if op == "layer_norm" else f" ({op})")
-    keys, dtypes = ["target", "mode", "input"], [dtype for dtype in DTYPES if dtype in set(frame["dtype"])]
+    keys, dtypes = (
+        ["target", "mode", "input"],
+        [dtype for dtype in EXAMPLE_DTYPES if dtype in set(frame["dtype"])],
+    )
     rows = [
         [*map(str, key), *(_cell(group[group["dtype"] == dtype]) for dtype in dtypes)]
         for key, group in frame.groupby(keys, sort=False)

@@ -10,7 +10,7 @@ from normlab.publish import data
 from normlab.show import display
 from normlab.show.records import hardware
 from normlab.show.results import Results
-from normlab.studies import checking
+from normlab.studies import judging
 
 DATA_FILE_VARIABLE = "NORMLAB_DATA_FILE"  # how `render` tells a notebook where to save
 
@@ -19,7 +19,7 @@ class Report:
     """Displays as the line that names the hardware."""
 
     def __init__(self) -> None:
-        self.environment = checking.environment()
+        self.environment = judging.environment()
         self._results: list[Results] = []
         self._conclusions: dict[str, str] = {}
         self._tables: dict[str, list[dict[Any, Any]]] = {}
@@ -46,7 +46,7 @@ class Report:
         conclusions = [text for text in self._conclusions.values() if text]
         if path := data_file or os.environ.get(DATA_FILE_VARIABLE):
             extra = self._tables | {"conclusions": conclusions}
-            data.write(Path(path), data.document(checking.environment(), self._results, **extra))
+            data.write(Path(path), data.document(judging.environment(), self._results, **extra))
         return display.joined(map(display.paragraph, conclusions))
 
     def _shown(self) -> display.Shown:

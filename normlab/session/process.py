@@ -2,10 +2,9 @@
 
 import importlib.util
 import os
-import shutil
+import re
 import signal
 import subprocess
-import tempfile
 import time
 import weakref
 from contextlib import suppress
@@ -14,39 +13,40 @@ from pathlib import Path
 from typing import Any
 
 from normlab.core.cache import cache_folder
-from normlab.core.errors import UsageError
-from normlab.core.privacy import scrub
+from normlab.core.errors import JobFailed
+from normlab.core.privacy import public_path, scrub
+from normlab.worker.jobs import Job, Reply
 
 OWN_PACKAGES = ("normlab", "triton_layernorm", "layernorm_specimens")
-KEPT_OUTPUT_BYTES = 4000
-
-
-class JobFailed(RuntimeError):
-    """A job raised, or the worker died or ran out of time."""
+KEPT_OUTPUT_BYTES = 2**16
+PRINTED_LINES = 8
+_STACK = re.compile(r"^(Fatal Python error|(Current thread|Thread) 0x)", re.MULTILINE)
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_LIBRARY = re.compile(
+    r"/(normlab/(worker|ops|compare)|torch|triton|numpy)/|/python3\.\d+/(?!site-packages)|^<"
+)
+# Time spent here is the checker's own, and says nothing of whether the kernel would hang on a GPU.
+_SLOW_WORK = {
+    "internals/interpreter.py": "Triton's interpreter",
+    "triton/compiler/compiler.py": "Triton's compiler",
+}
 
 
 class WorkerLost(JobFailed):
-    pass
+    """It died or hung."""
 
 
-def _stop(process: subprocess.Popen[bytes], folder: Path) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)  # with whatever the target started
-    process.wait()
-    if process.stdout:
-        process.stdout.close()
-    shutil.rmtree(folder, ignore_errors=True)
+class TooSlow(WorkerLost):
+    """It ran out of time while it was still at work."""
 
 
-def _environment(folder: Path, inherit_path: bool) -> dict[str, str]:
+def worker_environment(folder: Path, inherit_path: bool) -> dict[str, str]:
     # Links to our packages alone, so that another interpreter keeps its own torch.
-    (folder / "packages").mkdir()
+    (folder / "packages").mkdir(exist_ok=True)
     for name in OWN_PACKAGES:
-        spec = importlib.util.find_spec(name)
-        if spec and spec.submodule_search_locations:
-            (folder / "packages" / name).symlink_to(
-                Path(next(iter(spec.submodule_search_locations))).resolve()
-            )
+        spec, link = importlib.util.find_spec(name), folder / "packages" / name
+        if spec and spec.submodule_search_locations and not link.exists():
+            link.symlink_to(Path(next(iter(spec.submodule_search_locations))).resolve())
     inherited = [os.environ["PYTHONPATH"]] if inherit_path and os.environ.get("PYTHONPATH") else []
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(folder / "packages"), *inherited]),
@@ -54,17 +54,25 @@ def _environment(folder: Path, inherit_path: bool) -> dict[str, str]:
     }
     # Binaries are keyed by their source and are built after the analysis, so they are safe to keep.
     environment.setdefault("TRITON_CACHE_DIR", str(cache_folder("triton")))
-    environment.pop("TRITON_INTERPRET", None)
+    for switch in ("TRITON_INTERPRET", "TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):
+        environment.pop(switch, None)
     return environment
 
 
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)  # with whatever the target started
+    process.wait()
+    if process.stdout:
+        process.stdout.close()
+
+
 class Worker:
-    def __init__(self, python: str, inherit_path: bool) -> None:
-        folder = Path(tempfile.mkdtemp(prefix="normlab-"))
+    def __init__(self, python: str, environment: dict[str, str]) -> None:
         self._connection, far_end = Pipe()
         self._process = subprocess.Popen(
             [python, "-P", "-m", "normlab.worker.main", str(far_end.fileno()), str(os.getpid())],
-            env=_environment(folder, inherit_path),
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -72,53 +80,82 @@ class Worker:
             start_new_session=True,
         )
         far_end.close()
+        assert self._process.stdout is not None
+        self._pipe = self._process.stdout.fileno()
         self._output = b""
-        self.stop = weakref.finalize(self, _stop, self._process, folder)
+        self._seconds = self._deadline = 0.0
+        self.job: Job[Any] | None = None  # what it is working on
+        self.stop = weakref.finalize(self, _stop, self._process)
 
     @property
     def alive(self) -> bool:
         return self.stop.alive and self._process.poll() is None
 
-    def ask(self, job: str, arguments: tuple[Any, ...], liger_folders: dict[str, Any], seconds: float) -> Any:
+    @property
+    def handles(self) -> list[Any]:
+        """What to wait on for news of it."""
+        return [self._connection, self._pipe]
+
+    @property
+    def printed(self) -> str:
+        """The end of what it wrote during its last job."""
+        before_stack = _STACK.split(self._output.decode(errors="replace"))[0]
+        return scrub("\n".join(line[:200] for line in before_stack.strip().splitlines()[-PRINTED_LINES:]))
+
+    def send(self, job: Job[Any], liger_folders: dict[str, str | None], seconds: float) -> None:
+        self.job, self._output = job, b""
+        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        with suppress(ConnectionError):  # `poll` reports its death
+            self._connection.send((job, liger_folders))
+
+    def poll(self) -> Reply | None:
+        """Its reply, once there is one. It also reads the worker's output, since a full pipe would block it."""
+        self._read_output()
         try:
-            self._output = b""
-            self._connection.send((job, arguments, liger_folders))
-            self._wait(seconds)
-            status, answer, spoiled = self._connection.recv()
-        except (EOFError, ConnectionError):
-            raise WorkerLost(self._cause_of_death()) from None
-        except BaseException:  # a time-out or Ctrl-C: the worker is still busy
-            self.stop()
-            raise
-        if spoiled:
-            self.stop()
-        if status != "done":
-            raise (UsageError if status == "refused" else JobFailed)(answer)
-        return answer
-
-    def _wait(self, seconds: float) -> None:
-        """Reads the worker's output meanwhile, since a full pipe would block it."""
-        deadline = time.monotonic() + seconds
-        while not self._connection.poll():
-            if self._process.poll() is not None:
+            if self._connection.poll():
+                reply: Reply = self._connection.recv()
+                self._read_output()
+            elif self._process.poll() is not None:
                 raise EOFError
-            if time.monotonic() > deadline:
-                raise WorkerLost(f"it hung: no answer within {seconds:.0f} s")
-            self._read_output(self._connection, timeout=0.5)
+            elif time.monotonic() > self._deadline:
+                reply = Reply(error=self._timed_out(), spoiled=True)
+            else:
+                return None
+        except (EOFError, ConnectionError):
+            reply = Reply(error=WorkerLost(self._cause_of_death()), spoiled=True)
+        self.job = None
+        if reply.spoiled:
+            self.stop()
+        return reply
 
-    def _read_output(self, *others: Any, timeout: float) -> None:
-        output = self._process.stdout
-        assert output is not None
-        if output.fileno() in wait([output.fileno(), *others], timeout):
-            self._output = (self._output + os.read(output.fileno(), 2**20))[-KEPT_OUTPUT_BYTES:]
+    def _read_output(self, timeout: float = 0) -> None:
+        if wait([self._pipe], timeout):
+            self._output = (self._output + os.read(self._pipe, 2**20))[-KEPT_OUTPUT_BYTES:]
+
+    def _place(self) -> str:
+        """The user's innermost line, in the stack that the worker dumped."""
+        stack = "".join(_STACK.split(self._output.decode(errors="replace"), maxsplit=1)[-1:] or "")
+        own = [(file, line) for file, line in _FRAME.findall(stack) if not _LIBRARY.search(file)]
+        return f" (at {public_path(own[0][0])}:{own[0][1]})" if own else ""
+
+    def _timed_out(self) -> WorkerLost:
+        self._process.send_signal(signal.SIGUSR1)
+        time.sleep(0.3)
+        self._read_output()
+        for file, work in _SLOW_WORK.items():
+            if file.encode() in self._output:
+                return TooSlow(f"{work} had not finished after {self._seconds:.0f} s{self._place()}")
+        return WorkerLost(f"it hung: no answer within {self._seconds:.0f} s{self._place()}")
 
     def _cause_of_death(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
-        self._read_output(timeout=0)
+        self._read_output()
         self.stop()
         code = self._process.returncode
         if code < 0:
-            return f"it died of signal {signal.Signals(-code).name} ({signal.strsignal(-code)})"
-        last_words = self._output.decode(errors="replace").strip().rpartition("\n")[2]
-        return f"it exited with status {code}" + (f": {scrub(last_words)[:200]}" if last_words else "")
+            return (
+                f"it died of signal {signal.Signals(-code).name} ({signal.strsignal(-code)}){self._place()}"
+            )
+        last_words = self.printed.rpartition("\n")[2]
+        return f"it exited with status {code}" + (f": {last_words}" if last_words else "")

@@ -1,148 +1,189 @@
-"""Runs cases in a worker, remembers what they gave, and replaces the worker when it is spoiled."""
+"""Has jobs done by workers, and remembers their answers until the user's code changes."""
 
 import functools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from normlab.core.cases import Case, shape_text
+from normlab.core.cases import Case, Usage, shape_text
 from normlab.core.errors import UsageError
-from normlab.core.measurement import Comparison, Measurement
+from normlab.core.measurement import Measurement, Reason
+from normlab.core.profile import Habits
 from normlab.core.targets import is_liger
-from normlab.session.process import JobFailed, Worker, WorkerLost
+from normlab.session import limits
+from normlab.session.pool import Pool
+from normlab.session.process import TooSlow, WorkerLost
 from normlab.session.releases import provide_liger
 from normlab.session.sources import fingerprint
+from normlab.worker.jobs import Answer, Array, CaseJob, Environment, FetchTensors, Job, Measure
 
 DEFAULT_TIMEOUT = 120.0
-START_SECONDS = 300.0
-LIVE_TENSORS = 15  # x and dy, a call's copies of them, and the results of three calls
-INTERPRETED_ROWS_PER_SECOND = 50
-INTERPRETED_LIMITS = {"rows": 2**17, "elements": 2**27}
-MAX_ELEMENTS_BROUGHT_BACK = 2**24
+
+
+def _plain_twin(case: Case) -> Case | None:
+    """The call that is one step nearer to a plain eager one, if the case is not that already."""
+    twin = case.in_eager() if case.mode != "eager" else case.but(usage=Usage(), layout=None)
+    return twin if twin != case else None
+
+
+def _habits(plain: Measurement) -> Habits | None:
+    if not plain.ran:
+        return None
+    has_backward = None
+    if any(plain.tensors[name].elements for name in plain.gradients):
+        has_backward = True
+    elif plain.because(Reason.NO_BACKWARD):
+        has_backward = False
+    return Habits(has_backward, plain.evidence.tf32, plain.evidence.left_alone, plain.evidence.overwritten)
 
 
 class Session:
-    def __init__(self, python: str = sys.executable, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self.python, self.timeout = python, timeout
+    def __init__(self, python: str = sys.executable) -> None:
+        self.python = python
         self.liger_versions: dict[str, str] = {}
-        self._liger_folders: dict[str, str | None] = {}
-        self._worker: Worker | None = None
-        self._environment: dict[str, Any] = {}
-        self._sources: dict[str, str] = {}
-        self._answers: dict[tuple[Any, ...], Any] = {}
-        self._lost: set[tuple[Any, ...]] = set()  # the answers that say that the worker died or hung
+        self._pool = Pool(python, inherit_path=python == sys.executable)
+        self._timeout = DEFAULT_TIMEOUT
+        self._fingerprints: dict[str, str] = {}
+        self._answers: dict[CaseJob[Any], Any] = {}
+        self._lost_after: dict[CaseJob[Any], float] = {}  # the time limits of jobs whose worker was lost
 
     def close(self) -> None:
-        if self._worker:
-            self._worker.stop()
+        self._pool.close()
 
-    def set_timeout(self, seconds: float) -> None:
-        if seconds > self.timeout:  # what hung may now finish
-            self._answers = {key: seen for key, seen in self._answers.items() if key not in self._lost}
-        self.timeout = seconds
+    @contextmanager
+    def time_limit(self, seconds: float) -> Iterator[None]:
+        """For each case within the block."""
+        before, self._timeout = self._timeout, seconds
+        try:
+            yield
+        finally:
+            self._timeout = before
 
-    def _running_worker(self) -> Worker:
-        if self._worker is None or not self._worker.alive:
-            self.close()
-            self._worker = Worker(self.python, inherit_path=self.python == sys.executable)
-            try:
-                self._environment = self._worker.ask("environment", (), {}, START_SECONDS)
-            except JobFailed as error:
-                raise UsageError(f"the worker cannot start: {error}") from None
-        return self._worker
-
-    @property
+    @functools.cached_property
     def environment(self) -> dict[str, Any]:
-        if not self._environment:
-            self._running_worker()
-        return self._environment
+        return self.ask(Environment())
 
     @property
     def has_gpu(self) -> bool:
         return self.environment["device"] != "cpu"
 
-    def prepare(self, cases: Iterable[Case]) -> None:
-        """Before any work: fetches targets, notices edits to them, and refuses what cannot fit."""
+    def notice_changes(self, cases: Iterable[Case]) -> None:
+        """Fetches targets, and forgets the answers about any code or file that has been edited."""
         cases = list(cases)
-        sources = {case.target: fingerprint(case.target) for case in {c.target: c for c in cases}.values()}
+        sources = {source for case in cases for source in case.sources.values()}
         files = {case.input.file: os.stat(case.input.file) for case in cases if case.input.file}
-        sources |= {file: f"{status.st_mtime_ns} {status.st_size}" for file, status in files.items()}
-        for name, source in sources.items():
-            if self._sources.setdefault(name, source) != source:
-                self._sources[name] = source
+        current = {source: fingerprint(source) for source in sources}
+        current |= {file: f"{status.st_mtime_ns} {status.st_size}" for file, status in files.items()}
+        for name, state in current.items():
+            if self._fingerprints.setdefault(name, state) != state:
+                self._fingerprints[name] = state
                 self._forget(name)
-            if is_liger(name) and name not in self._liger_folders:
+            if is_liger(name) and name not in self._pool.liger_folders:
                 found = provide_liger(name, use_installed=self.python == sys.executable)
-                self.liger_versions[name], self._liger_folders[name] = found
+                self.liger_versions[name], self._pool.liger_folders[name] = found
+
+    def prepare(self, cases: Iterable[Case]) -> None:
+        """Before any work: notices changes, and refuses what cannot fit."""
+        cases = list(cases)
+        self.notice_changes(cases)
         for case in cases:
-            if reason := self.too_large(case):
+            if reason := limits.too_large(case, self.environment):
                 raise UsageError(f"shape {shape_text(case.shape)} does not fit: {reason}")
 
     def _forget(self, source: str) -> None:
         self.close()
-        stale = [key for key in self._answers if source in (key[1].target, key[1].input.file)]
-        for key in stale:
-            del self._answers[key]
+        self._answers = {
+            job: answer
+            for job, answer in self._answers.items()
+            if source not in (*job.case.sources.values(), job.case.input.file)
+        }
 
-    def too_large(self, case: Case) -> str:
-        size = 4 if case.dtype == "fp32" else 2
-        limits = {"elements": self.environment["memory_bytes"] // (LIVE_TENSORS * size)}
-        if not self.has_gpu:
-            limits = {name: min(most, limits.get(name, most)) for name, most in INTERPRETED_LIMITS.items()}
-        for name, most in limits.items():
-            if getattr(case, name) > most:
-                return (
-                    f"the limit on this {'GPU' if self.has_gpu else 'CPU'} is {most:,} {name} in {case.dtype}"
-                )
-        return ""
+    def _seconds_for(self, job: Job[Any]) -> float:
+        case = getattr(getattr(job, "measure", job), "case", None)
+        return (
+            limits.seconds_for(case, self._timeout, self.has_gpu)
+            if case
+            else max(self._timeout, DEFAULT_TIMEOUT)
+        )
 
-    def _seconds_for(self, case: Case) -> float:
-        if self.has_gpu:
-            return self.timeout * (1 + case.elements // 2**29)
-        return self.timeout + case.rows // 1024 * 1024 / INTERPRETED_ROWS_PER_SECOND + case.elements // 2**18
+    def ask(self, job: Job[Answer]) -> Answer:
+        ((_, reply, _),) = self._pool.run({job: self._seconds_for(job)}, together=False)
+        if reply.error:
+            raise reply.error
+        return reply.answer
 
-    def ask(self, job: str, *arguments: Any, seconds: float | None = None) -> Any:
-        return self._running_worker().ask(job, arguments, self._liger_folders, seconds or self.timeout)
+    def remembered(self, job: CaseJob[Answer]) -> Answer:
+        if job not in self._answers:
+            self._answers[job] = self.ask(job)
+        return self._answers[job]
 
-    def remembered(self, job: str, case: Case, *arguments: Any) -> Any:
-        key = job, case, *arguments
-        if key not in self._answers:
-            self._answers[key] = self.ask(job, case, *arguments, seconds=self._seconds_for(case))
-        return self._answers[key]
+    def measure_job(self, case: Case) -> Measure:
+        twin = _plain_twin(case)
+        return Measure(case, _habits(self.measure(twin)) if twin else None)
 
     def measure(self, case: Case) -> Measurement:
-        if case.target not in self._sources:
-            self.prepare([case])
-        if case.mode == "eager":
-            return self._measure(case)
-        if not self.environment["can_compile"] and case.mode not in ("dynamo", "aot_eager"):
-            reason = "Inductor needs a C++ compiler on a CPU, and there is none; install g++"
-            return Measurement.without_result(case, "skipped", reason)
-        eager = self._measure(case.but(mode="eager", memory="poison"))
-        gradients = {name: figures for name, figures in eager.tensors.items() if name != "y"}
-        if gradients and all(
-            figures == Comparison("skipped", figures.detail) for figures in gradients.values()
-        ):
-            # Asking the compiler for a backward that does not exist would fail the forward too.
-            forward = self._measure(case.but(backward=False))
-            return replace(forward, case=case, tensors=forward.tensors | gradients)
-        return self._measure(case)
+        return self.measure_all([case])[0]
 
-    def _measure(self, case: Case) -> Measurement:
-        try:
-            measurement = self.remembered("measure", case)
-        except WorkerLost as error:
-            measurement = Measurement.without_result(case, "crashed", str(error))
-            self._answers["measure", case] = measurement
-            self._lost.add(("measure", case))
-        return measurement
+    def measure_all(
+        self,
+        cases: Iterable[Case],
+        together: bool = False,
+        on_measured: Callable[[], Any] = lambda: None,
+        most_crashes: int | None = None,
+    ) -> list[Measurement]:
+        """With `together`, several workers may share the cases, each with its own state of the target."""
+        cases = list(cases)
+        self.notice_changes(
+            case for case in cases if not self._fingerprints.keys() >= set(case.sources.values())
+        )
+        if twins := [twin for twin in map(_plain_twin, cases) if twin]:
+            plain = dict(
+                zip(twins, self.measure_all(twins, together, on_measured, most_crashes), strict=True)
+            )
+        jobs = [
+            Measure(case, _habits(plain[twin]) if (twin := _plain_twin(case)) else None) for case in cases
+        ]
+        due: dict[Job[Any], float] = {}
+        for job in jobs:
+            if reason := limits.cannot_run(job.case, self.environment):
+                self._answers[job] = Measurement.without_result(job.case, "skipped", reason)
+            elif job not in self._answers or self._lost_after.get(job, self._timeout) < self._timeout:
+                due[job] = self._seconds_for(job)
+        together = together and all(limits.can_share_device(case) for case in cases)
+        crashes = 0
+        with closing(self._pool.run(due, together)) as replies:  # type: ignore[type-var]
+            for done, reply, printed in replies:
+                assert isinstance(done, Measure)
+                self._remember(done, reply.answer, reply.error, printed)
+                on_measured()
+                crashes += bool(self._answers[done].having("crashed"))
+                if crashes == most_crashes:
+                    break
+        given_up = f"{crashes} other cases had already crashed"
+        return [
+            self._answers.get(job) or Measurement.without_result(job.case, "skipped", given_up)
+            for job in jobs
+        ]
 
-    def arrays(self, case: Case) -> dict[str, Any]:
-        if case.elements > MAX_ELEMENTS_BROUGHT_BACK:
-            raise UsageError(f"tensors come back only up to {MAX_ELEMENTS_BROUGHT_BACK:,} elements")
-        return self.ask("arrays", case, seconds=self._seconds_for(case))
+    def _remember(
+        self, job: Measure, measurement: Measurement, error: Exception | None, printed: str
+    ) -> None:
+        self._lost_after.pop(job, None)
+        if isinstance(error, WorkerLost):
+            verdict = "skipped" if isinstance(error, TooSlow) else "crashed"
+            measurement = Measurement.without_result(job.case, verdict, str(error))
+            self._lost_after[job] = self._timeout
+        elif error:
+            raise error
+        self._answers[job] = replace(measurement, evidence=replace(measurement.evidence, printed=printed))
+
+    def tensors(self, case: Case) -> dict[str, Array]:
+        if case.elements > limits.MAX_ELEMENTS_BROUGHT_BACK:
+            raise UsageError(f"tensors come back only up to {limits.MAX_ELEMENTS_BROUGHT_BACK:,} elements")
+        return self.ask(FetchTensors(self.measure_job(case)))
 
 
 @functools.cache

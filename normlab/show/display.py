@@ -1,5 +1,6 @@
 """Text, tables and findings that display well in a notebook and in a terminal. Text stays text."""
 
+import re
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -49,6 +50,12 @@ def paragraph(text: str, strong: bool = False) -> Shown:
     )
 
 
+def bullets(title: str, items: list[str]) -> Shown:
+    lines = (textwrap.fill(item, 110, initial_indent="  - ", subsequent_indent="    ") for item in items)
+    html = "".join(f"<li>{_html(item)}</li>" for item in items)
+    return Shown("\n".join([textwrap.fill(title, 110), *lines]), f"<p>{_html(title)}</p><ul>{html}</ul>")
+
+
 def code(text: str, title: str = "") -> Shown:
     """Shown in a fixed font. With a title, it is folded away under that."""
     block = f"<pre>{escape(scrub(text))}</pre>"
@@ -96,7 +103,8 @@ def table(frame: pd.DataFrame) -> Shown:
 def finding(record: dict[str, Any]) -> Shown:
     title = f"{record['severity'].capitalize()}: {record['kind']} in {record['target']}"
     title += f", at {record['location']}" if record["location"] else ""
-    parts = {"Seen": record["summary"], "Cause": record["cause"], "Remedy": record["remedy"]}
+    keys = {"Seen": "summary", "Condition": "condition", "Cause": "cause", "Remedy": "remedy"}
+    parts = {name: record[key] for name, key in keys.items() if record.get(key)}
     indented = (
         textwrap.fill(
             f"{name}: {text}", 110, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
@@ -104,7 +112,10 @@ def finding(record: dict[str, Any]) -> Shown:
         for name, text in parts.items()
     )
     body = "".join(f"<br><em>{name}:</em> {_html(text)}" for name, text in parts.items())
-    script = code(record["script"], "A script that reproduces it").html if record.get("script") else ""
+    readable = re.sub(
+        r"(?m)^(.{300}).+$", r"\1 … (cut here; the saved script is whole)", record.get("script") or ""
+    )
+    script = code(readable, "A script that reproduces it").html if readable else ""
     colour = "#d55e00" if record["severity"] == "fault" else "#0072b2"
     return Shown(
         "\n".join([title, *indented]),

@@ -13,6 +13,7 @@ from normlab.show.canvas import Picture, canvas, legend, line_style, literal
 from normlab.show.display import cell_text
 from normlab.show.results import Results
 
+MOST_PANELS = 6
 _UNITS = {
     "absolute": (ABSOLUTE_OCTAVES, "absolute error"),
     "spacings": (SPACING_OCTAVES, "error, in spacings of the dtype"),
@@ -27,26 +28,39 @@ def _distinct(values: list[str]) -> list[str]:
     return list(dict.fromkeys(values))
 
 
+def _tensor_names(results: Results) -> list[str]:
+    """Outputs first."""
+    names = _distinct([name for each in results if each.ran for name in each.tensors])
+    return names or [each.case.output for each in results][:1] or ["y"]
+
+
 def _notes(measurements: list[Measurement]) -> str:
-    shapes = _distinct([shape_text(seen.case.shape) for seen in measurements])
+    shapes = _distinct([shape_text(measurement.case.shape) for measurement in measurements])
     notes = [f"Shape {shapes[0]}."] if len(shapes) == 1 else []
-    notes += [REPLAY_NOTE] * any(seen.case.mode == "replay" for seen in measurements)
+    notes += [REPLAY_NOTE] * any(measurement.case.mode == "replay" for measurement in measurements)
     notes += ["Fresh memory was filled with zeros."] * any(
-        seen.case.memory == "zeros" for seen in measurements
+        measurement.case.memory == "zeros" for measurement in measurements
     )
-    absent = _distinct([f"{seen.case.name} in {seen.case.dtype}" for seen in measurements if not seen.ran])
+    absent = _distinct(
+        [
+            f"{measurement.case.name} in {measurement.case.dtype}"
+            for measurement in measurements
+            if not measurement.ran
+        ]
+    )
     notes += [f"Some cases gave no result: {', '.join(absent)}."] * bool(absent)
     return " ".join(notes)
 
 
 def histograms(
-    results: Results, tensors: tuple[str, ...] = ("y",), unit: str = "absolute", title: str = ""
+    results: Results, tensors: tuple[str, ...] | None = None, unit: str = "absolute", title: str = ""
 ) -> Picture:
     """A panel for each tensor and dtype, all on the same bins. `unit` is "absolute" or "spacings"."""
+    tensors = tuple(tensors or _tensor_names(results)[:1])
     octaves, axis_label = _UNITS[unit]
     edges = 2.0 ** np.arange(octaves[0], octaves[1] + 1)
-    dtypes = _distinct([seen.case.dtype for seen in results])
-    labels = _distinct([label(seen.case) for seen in results])
+    dtypes = _distinct([measurement.case.dtype for measurement in results])
+    labels = _distinct([label(measurement.case) for measurement in results])
     note = (
         "Curves that agree overlap. Errors of 0, NaN and infinity are in no bin. "
         f"{_notes(results.measurements)}"
@@ -57,29 +71,31 @@ def histograms(
     grid, size = (len(tensors), len(dtypes)), (12, 1.7 + 2.2 * len(tensors))
     with canvas(title, results.environment, grid, size, note, sharex=True, sharey=True) as picture:
         used = np.zeros(len(edges) - 1, dtype=bool)
-        for seen in results:
-            for name, figures in seen.tensors.items():
-                if name not in tensors or figures.distribution is None:
+        for measurement in results:
+            for name, comparison in measurement.tensors.items():
+                if name not in tensors or comparison.distribution is None:
                     continue
-                shares = 100 * np.array(getattr(figures.distribution, unit)) / figures.elements
+                shares = 100 * np.array(getattr(comparison.distribution, unit)) / comparison.elements
                 used |= shares > 0.05
-                index = labels.index(label(seen.case))
+                index = labels.index(label(measurement.case))
                 sns.histplot(
                     x=np.sqrt(edges[:-1] * edges[1:]),
                     weights=shares,
                     bins=edges.tolist(),
                     element="step",
-                    fill=figures.verdict == "unwritten",
-                    alpha=0.35 if figures.verdict == "unwritten" else 1,
-                    label=labels[index] + " (unwritten)" * (figures.verdict == "unwritten"),
+                    fill=comparison.verdict == "unwritten",
+                    alpha=0.35 if comparison.verdict == "unwritten" else 1,
+                    label=labels[index] + " (unwritten)" * (comparison.verdict == "unwritten"),
                     linewidth=max(1.2, 3.4 - 0.45 * index),  # thinner on top, so that equal curves all show
-                    ax=picture.axes[tensors.index(name), dtypes.index(seen.case.dtype)],
+                    ax=picture.axes[tensors.index(name), dtypes.index(measurement.case.dtype)],
                     **line_style(index, marker=False),
                 )
         span = np.flatnonzero(used) if used.any() else np.array([0, len(used) - 1])
         for (row, column), axis in np.ndenumerate(picture.axes):
             axis.set(xscale="log", xlim=(edges[max(span[0], 1)], edges[span[-1] + 1] * 3))
-            axis.set(title=f"{tensors[row]}, {dtypes[column]}", xlabel=axis_label, ylabel="% of elements")
+            axis.set(
+                title=literal(f"{tensors[row]}, {dtypes[column]}"), xlabel=axis_label, ylabel="% of elements"
+            )
             axis.label_outer()
             if not axis.has_data():
                 axis.text(0.5, 0.5, "no result", transform=axis.transAxes, ha="center", fontsize=13)
@@ -89,10 +105,15 @@ def histograms(
     return picture
 
 
-def error_map(results: Results, tensor: str = "y") -> Picture:
+def error_map(results: Results, tensor: str | None = None) -> Picture:
     """Where in a tensor the errors lie. A panel for each case, on one colour scale."""
-    drawn = [(seen, seen.tensors[tensor].distribution) for seen in results if tensor in seen.tensors]
-    tiles = [(seen.case, np.array(spread.tiles)) for seen, spread in drawn if spread is not None]
+    tensor = tensor or _tensor_names(results)[0]
+    drawn = [
+        (measurement, measurement.tensors[tensor].distribution)
+        for measurement in results
+        if tensor in measurement.tensors
+    ]
+    tiles = [(measurement.case, spread) for measurement, spread in drawn if spread is not None]
     columns = max(1, min(3, len(tiles)))
     grid = max(1, -(-len(tiles) // columns)), columns
     note = (
@@ -101,12 +122,12 @@ def error_map(results: Results, tensor: str = "y") -> Picture:
     )
     size = (12, 1.3 + 2.5 * grid[0])
     with canvas(f"Where the errors of {tensor} lie", results.environment, grid, size, note) as picture:
-        scale = LogNorm(0.1, max([10.0, *(np.nanmax(values) for _, values in tiles)]), clip=True)
+        scale = LogNorm(0.1, max([10.0, *(np.nanmax(spread.tiles) for _, spread in tiles)]), clip=True)
         for axis in picture.axes.flat[len(tiles) :]:
             axis.set_visible(False)
-        for axis, (case, values) in zip(picture.axes.flat, tiles, strict=False):
-            extent = (0, case.width, case.rows if tensor in ("y", "dx") else 1, 0)
-            image = axis.imshow(values, norm=scale, cmap="viridis", aspect="auto", extent=extent)
+        for axis, (case, spread) in zip(picture.axes.flat, tiles, strict=False):
+            extent = (0, spread.width, spread.rows, 0)
+            image = axis.imshow(spread.tiles, norm=scale, cmap="viridis", aspect="auto", extent=extent)
             axis.set(title=f"{label(case)}, {case.dtype}", xlabel="channel", ylabel="row")
             axis.grid(False)
         if tiles:
@@ -115,25 +136,29 @@ def error_map(results: Results, tensor: str = "y") -> Picture:
 
 
 def _input_label(case: Case, usual_width: int) -> str:
-    text = str(case.input)
+    text = case.input_text
     return literal(f"width {case.width}" if case.width != usual_width and text == "normal" else text)
 
 
-def error_ratios(
-    results: Results, tensors: tuple[str, ...] = ("y", "dx", "dw", "db"), title: str = ""
-) -> Picture:
+def error_ratios(results: Results, tensors: tuple[str, ...] | None = None, title: str = "") -> Picture:
     """The error ratio for each input, beside the limit past which the verdict is wrong."""
+    tensors = tuple(tensors or _tensor_names(results)[:MOST_PANELS])
     usual_width = results.measurements[0].case.width
-    inputs = _distinct([_input_label(seen.case, usual_width) for seen in results])
-    labels = _distinct([label(seen.case) for seen in results])
-    dtypes = _distinct([seen.case.dtype for seen in results])
+    inputs = _distinct([_input_label(measurement.case, usual_width) for measurement in results])
+    labels = _distinct([label(measurement.case) for measurement in results])
+    dtypes = _distinct([measurement.case.dtype for measurement in results])
     points = pd.DataFrame(
         [
-            (label(seen.case), seen.case.dtype, name, inputs.index(_input_label(seen.case, usual_width)))
-            + (np.nan if figures.nan or figures.inf else figures.error_ratio, figures.limit_ratio)
-            + (figures.verdict,)
-            for seen in results
-            for name, figures in seen.tensors.items()
+            (
+                label(measurement.case),
+                measurement.case.dtype,
+                name,
+                inputs.index(_input_label(measurement.case, usual_width)),
+            )
+            + (np.nan if comparison.nan or comparison.inf else comparison.error_ratio, comparison.limit_ratio)
+            + (comparison.verdict,)
+            for measurement in results
+            for name, comparison in measurement.tensors.items()
             if name in tensors
         ],
         columns=["label", "dtype", "tensor", "place", "ratio", "limit", "verdict"],
@@ -161,7 +186,7 @@ def error_ratios(
                 axis.plot(
                     wrong["ratio"], wrong["height"], "ko", ms=11, fillstyle="none", label="judged wrong"
                 )
-            axis.set_title(f"{tensor}, {dtype}")
+            axis.set_title(literal(f"{tensor}, {dtype}"))
         for dtype, row in zip(dtypes, picture.axes, strict=True):
             ratios, limits = points.loc[points["dtype"] == dtype, ["ratio", "limit"]].max()
             top = np.nanmax([12, ratios, min(limits, 1e6)]) * 1.5

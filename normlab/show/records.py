@@ -2,35 +2,41 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import fields
 from typing import Any
 
 from normlab.core.cases import Case
 from normlab.core.finding import Finding
-from normlab.core.measurement import Measurement
+from normlab.core.measurement import Comparison, Measurement, Role
 from normlab.core.privacy import scrub
+from normlab.core.targets import public_name
 
 CASE_KEYS = ("target", "op", "mode", "dtype", "shape", "input", "eps", "seed", "backward", "memory")
-_INTERNAL = ("distribution", "checksum", "limit_rms")
+_SAVED = [item.name for item in fields(Comparison) if item.repr]
 
 
 def case_record(case: Case) -> dict[str, Any]:
     record = {key: getattr(case, key) for key in CASE_KEYS}
-    return record | {"target": case.name, "input": str(case.input)}
+    reference = public_name(case.reference) if case.reference else None
+    return record | {"target": case.name, "input": case.input_text, "reference": reference}
 
 
 def measurement_records(measurements: Iterable[Measurement]) -> list[dict[str, Any]]:
     """One for each tensor of each case."""
     return [
-        case_record(seen.case)
+        case_record(measurement.case)
         | {"tensor": name}
-        | {key: value for key, value in vars(figures).items() if key not in _INTERNAL}
+        | {key: getattr(tensor, key) for key in _SAVED}
+        | {"role": str(tensor.role), "reason": tensor.reason and str(tensor.reason)}
         | {
-            "launches": seen.evidence.forward_launches if name == "y" else seen.evidence.backward_launches,
-            "graphs": seen.evidence.graphs,
-            "graph_breaks": seen.evidence.graph_breaks,
+            "launches": measurement.evidence.backward_launches
+            if tensor.role == Role.GRADIENT
+            else measurement.evidence.forward_launches,
+            "graphs": measurement.evidence.graphs,
+            "graph_breaks": measurement.evidence.graph_breaks,
         }
-        for seen in measurements
-        for name, figures in seen.tensors.items()
+        for measurement in measurements
+        for name, tensor in measurement.tensors.items()
     ]
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import pandas as pd
 
 from normlab.core.errors import UsageError
-from normlab.core.finding import Finding, listed
+from normlab.core.finding import Finding, listed, symptom
 from normlab.core.measurement import Measurement
+from normlab.diagnose import gaps
 from normlab.show import display, tables
 from normlab.show.records import case_record, finding_record, measurement_records
 
@@ -20,6 +21,10 @@ class Results:
     findings: list[Finding]
     environment: dict[str, Any]
     probes: list[Measurement] = field(default_factory=list)  # the small extra cases of `check`
+    call: str | None = None  # how `check` called the target
+    allowed: tuple[str, ...] = ()  # the kinds of fault that count as notes
+    requires_gradients: bool = False
+    further_gaps: list[str] = field(default_factory=list)  # those that the measurements do not show
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -36,13 +41,15 @@ class Results:
     def where(self, **wanted: Any) -> "Results":
         """The cases whose fields, such as target, mode or dtype, have these values."""
 
-        def matches(seen: Measurement) -> bool:
+        def matches(measurement: Measurement) -> bool:
             return all(
-                value in (getattr(seen.case, key), case_record(seen.case)[key])
+                value in (getattr(measurement.case, key), case_record(measurement.case)[key])
                 for key, value in wanted.items()
             )
 
-        return replace(self, measurements=list(filter(matches, self.measurements)), findings=[], probes=[])
+        return replace(
+            self, measurements=list(filter(matches, self.measurements)), findings=[], probes=[], allowed=()
+        )
 
     def one(self, **wanted: Any) -> Measurement:
         found = self.where(**wanted).measurements
@@ -53,33 +60,63 @@ class Results:
     @property
     def unchecked(self) -> str:
         """Why there is no verdict on the target as a whole, if there is none."""
-        working = [seen for seen in self if seen.ran]
+        working = [each for each in self if each.ran]
         if not working:
-            return f"The target ran on no case: {self.measurements[0].tensors['y'].detail}."
-        if all("dx" in seen.having("raised") for seen in working):
-            return f"The backward ran on no case: {working[0].tensors['dx'].detail}."
+            return (
+                f"The target ran on no case: {self.measurements[0].first.detail}."
+                if self.measurements
+                else ""
+            )
+        raised = [[name for name in each.gradients if name in each.having("raised")] for each in working]
+        if all(raised):
+            return f"The backward ran on no case: {working[0].tensors[raised[0][0]].detail}."
         return ""
 
-    def _gaps(self) -> str:
-        """What an all-clear does not cover."""
-        judged = {seen.case.mode for seen in self if seen.having("ok") or seen.faulty}
-        modes = list(dict.fromkeys(seen.case.mode for seen in self if seen.case.mode not in judged))
-        gaps = [f"Nothing could be judged in mode {listed(modes)}."] if modes else []
-        if self.environment["device"] == "cpu" and not any(seen.evidence.launches for seen in self):
-            gaps.append("No Triton kernel was launched, so this says nothing of what runs on a GPU.")
-        return self.unchecked or " ".join(gaps)
+    @property
+    def unjudged(self) -> list[str]:
+        """The gaps that a strict check does not accept: requested modes, dtypes and gradients."""
+        return gaps.unjudged(self.measurements, self.requires_gradients)
+
+    @property
+    def gaps(self) -> list[str]:
+        """A sentence for each thing that was not judged."""
+        own = gaps.of_cases(self.measurements, self.environment["device"] != "cpu", self.requires_gradients)
+        return list(dict.fromkeys(own + self.further_gaps))
+
+    @property
+    def _allowed_faults(self) -> list[str]:
+        return [finding.kind for finding in self.findings if finding.kind in self.allowed]
+
+    def _verdict(self) -> str:
+        """For results that have no fault finding."""
+        failing = sum(bool(each.faulty) for each in self)
+        if self.unchecked:
+            return self.unchecked
+        if self._allowed_faults:
+            return f"No fault was found besides {listed(self._allowed_faults)}, which is allowed."
+        if failing:
+            return f"{failing} of {len(self.measurements)} cases are faulty; check names the cause."
+        return "No fault was found." if self.measurements else "There are no cases."
 
     def headline(self) -> str:
-        """The faults in a sentence or two."""
+        """The faults, or that there are none, and then what was left out."""
         told = [
-            f"{finding.kind}{f' at {finding.location}' if finding.location else ''}. {finding.summary}"
+            f"Fault: {finding.kind}{f' at {finding.location}' if finding.location else ''}. {finding.summary}"
             for finding in self.faults
         ]
-        failing = sum(bool(seen.faulty) for seen in self)
-        if not told and failing:
-            return f"{failing} of {len(self.measurements)} cases are faulty; check names the cause."
-        all_clear = [] if told or self.unchecked else ["No fault was found."]
-        return " ".join([*(f"Fault: {text}" for text in told), *all_clear, self._gaps()]).strip()
+        if told:
+            return " ".join([*told, *self.unjudged])
+        return " ".join([self._verdict(), *([] if self.unchecked else self.gaps)])
+
+    def assert_ok(self) -> None:
+        """For a test. It fails on a fault, and where a requested mode, dtype or gradient went unjudged."""
+        __tracebackhide__ = True
+        problems = [repr(display.finding(finding_record(finding))) for finding in self.faults]
+        if not problems and not self._allowed_faults:
+            problems = [symptom(each) for each in self if each.faulty]
+        problems += self.unjudged if self.measurements else [self._verdict()]
+        if problems:
+            raise AssertionError("\n\n".join(problems))
 
     def verdicts(self) -> display.Shown:
         return display.table(tables.verdicts(self.table))
@@ -89,21 +126,19 @@ class Results:
 
     def explanation(self) -> display.Shown:
         parts = [display.finding(finding_record(finding)) for finding in self.findings]
-        if self.probes:
-            skipped = [
-                seen.tensors["y"].detail for seen in self.probes if seen.tensors["y"].verdict == "skipped"
-            ]
-            text = f"{len(self.probes) - len(skipped)} small probes ran as well."
-            text += "".join(f" Skipped: {reason}." for reason in dict.fromkeys(skipped))
-            verdict = self._gaps() if self.faults else self.headline()
-            parts.append(display.paragraph(f"{verdict} {text}".strip()))
+        if self.call is not None:
+            ran = sum(each.ran for each in self.probes)
+            verdict = self.unchecked if self.faults else self._verdict()
+            title = f"{verdict} {ran} probes ran as well. This was left out:".strip()
+            parts.append(display.bullets(title, self.gaps) if ran else display.paragraph(verdict))
         return display.joined(parts)
 
     def _shown(self) -> display.Shown:
         legend = display.paragraph(
             "In brackets is the error ratio against float64, where 1 is the best possible."
         )
-        return display.joined([self.verdicts(), legend, self.explanation()])
+        call = [display.paragraph(f"Called as {self.call}.")] if self.call else []
+        return display.joined([*call, self.verdicts(), legend, self.explanation()])
 
     def __repr__(self) -> str:
         return repr(self._shown())

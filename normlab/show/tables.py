@@ -3,11 +3,11 @@
 import difflib
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import pandas as pd
 
-from normlab.core.cases import TENSORS
-from normlab.core.measurement import Measurement
+from normlab.core.measurement import Measurement, Role
 from normlab.show.display import cell_text
 from normlab.show.records import CASE_KEYS, case_record
 
@@ -18,19 +18,28 @@ def _telling_keys(frame: pd.DataFrame) -> list[str]:
     return [key for key in CASE_KEYS if key in _ALWAYS or frame[key].map(str).nunique() > 1]
 
 
+def _verdict_cell(row: Any) -> str:
+    if row.verdict == "unwritten" or pd.isna(row.max_abs):
+        return row.verdict
+    if pd.notna(row.error_ratio):
+        return f"{row.verdict} ({cell_text(float(row.error_ratio))})"
+    return (
+        f"{row.verdict} (off by {cell_text(float(row.max_abs))})" if row.max_abs else f"{row.verdict} (exact)"
+    )
+
+
 def verdicts(frame: pd.DataFrame) -> pd.DataFrame:
     """A row for each case: each tensor's verdict, with its error ratio in brackets."""
     if frame.empty:
         return frame
     rows = []
     keys = _telling_keys(frame)
+    by_role = frame.sort_values("role", key=lambda roles: roles.map(list(Role).index), kind="stable")
+    # An example's argument may be called `input` or `mode`, as a column is.
+    columns = {name: f"`{name}`" if name in (*CASE_KEYS, "detail") else name for name in by_role.tensor}
     for _, group in frame.groupby([frame[key].map(str) for key in CASE_KEYS], sort=False):
-        row = {key: group[key].iloc[0] for key in keys} | dict.fromkeys(TENSORS, "")
-        for seen in group.itertuples():
-            has_ratio = seen.verdict != "unwritten" and pd.notna(seen.error_ratio)
-            row[seen.tensor] = (
-                f"{seen.verdict} ({cell_text(float(seen.error_ratio))})" if has_ratio else seen.verdict
-            )
+        row = {key: group[key].iloc[0] for key in keys} | dict.fromkeys(columns.values(), "")
+        row |= {columns[each.tensor]: _verdict_cell(each) for each in group.itertuples()}
         untold = group[~group.detail.str.startswith("error ratio") & (group.verdict != "unwritten")]
         breaks = [
             f"graph break: {reason}" for reason in group.graph_breaks.iloc[0][:1] if group.graphs.iloc[0]
@@ -47,8 +56,8 @@ def _launches(names: tuple[str, ...]) -> tuple[str, ...]:
 
 def evidence(measurements: Iterable[Measurement]) -> pd.DataFrame:
     rows = []
-    for seen in measurements:
-        found = seen.evidence
+    for measurement in measurements:
+        found = measurement.evidence
         floats = {
             f"{name}: {kind}"
             for types in found.scalar_types.values()
@@ -56,11 +65,11 @@ def evidence(measurements: Iterable[Measurement]) -> pd.DataFrame:
             if kind.startswith("fp")
         }
         rows.append(
-            {key: case_record(seen.case)[key] for key in _ALWAYS}
+            {key: case_record(measurement.case)[key] for key in _ALWAYS}
             | {
-                "y": seen.tensors["y"].verdict,
+                measurement.case.output: measurement.first.verdict,
                 "forward launches": _launches(found.forward_launches),
-                "backward launches": _launches(found.backward_launches) if seen.case.backward else "",
+                "backward launches": _launches(found.backward_launches) if measurement.case.backward else "",
                 "analysis failed at": tuple(failure.location for failure in found.analysis_failures),
                 "float scalars": tuple(sorted(floats)),
                 "graph breaks": found.graph_breaks,
@@ -82,7 +91,7 @@ def program_diff(kept: Measurement, dropped: Measurement) -> str:
     """The forward programs that Inductor generated for two cases, as a unified diff."""
     if not kept.evidence.programs or not dropped.evidence.programs:
         return "Inductor generated no program for one of the two cases."
-    before, after = (_body_of_call(seen.evidence.programs[0]) for seen in (kept, dropped))
+    before, after = (_body_of_call(measurement.evidence.programs[0]) for measurement in (kept, dropped))
     names = f"mode {kept.case.mode}", f"mode {dropped.case.mode}"
     return (
         "\n".join(difflib.unified_diff(before, after, *names, lineterm="", n=8))

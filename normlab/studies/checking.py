@@ -1,128 +1,121 @@
-"""Running and checking cases, as notebooks and commands do it."""
+"""`check`: chooses the cases of one target, and has them investigated."""
 
-import itertools
-from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
-import pandas as pd
-
-from normlab.core.cases import DTYPES, REPORT_SHAPE, Case, Recipe
+from normlab.core.cases import REFERENCE, REPORT_SHAPE, Case
 from normlab.core.errors import UsageError
-from normlab.core.measurement import Measurement
+from normlab.core.finding import listed
 from normlab.core.modes import DEFAULT_MODES
-from normlab.diagnose.compiling import compiler_findings
-from normlab.diagnose.investigation import investigate, pairs_of
-from normlab.params.parameters import cases, parse
+from normlab.diagnose.investigation import investigate
+from normlab.params.parameters import MAX_CASES, cases, parse
+from normlab.params.values import AUTO
 from normlab.session.session import DEFAULT_TIMEOUT, shared_session
 from normlab.show.progress import progress
 from normlab.show.results import Results
+from normlab.studies.judging import environment, on_layer
+from normlab.worker.jobs import Describe, ListExamples, ListLayers
 
-DIFFERENCE_COLUMNS = ("max_diff", "mean_diff", "differing", "at_value", "spacing")
 
-
-def environment() -> dict[str, Any]:
-    """The device and the versions that cases run on."""
+def _on_examples(plain: list[Case], reference: str, example: str, as_given: bool) -> list[Case]:
     session = shared_session()
-    return session.environment | (
-        {"liger": session.liger_versions["liger"]} if "liger" in session.liger_versions else {}
-    )
-
-
-def _measure(chosen: Iterable[Case], timeout: float) -> list[Measurement]:
-    session, chosen = shared_session(), list(dict.fromkeys(chosen))
-    session.set_timeout(parse("timeout", timeout))
+    plain = [case.but(op=REFERENCE, reference=reference, example=example) for case in plain]
+    session.notice_changes(plain)
+    examples = session.remembered(ListExamples(plain[0]))
+    if not as_given and any(each.dtype == "other" for each in examples):
+        raise UsageError("dtypes: the example has no floating tensor to convert")
+    chosen = [
+        case.but(shape=each.shape, input=each.input, dtype=each.dtype if as_given else case.dtype)
+        for case in plain
+        for each in examples
+    ]
+    usage = chosen[0].usage
     session.prepare(chosen)
-    return [session.measure(case) for case in progress(chosen, "cases", unit="case")]
+    if (
+        usage.parameter_dtype
+        and not usage.autocast
+        and not session.remembered(Describe(chosen[0])).parameters
+    ):
+        raise UsageError("parameter_dtype: the example has no parameters and no vectors to convert")
+    return chosen
 
 
-def judge(chosen: Iterable[Case], timeout: float = DEFAULT_TIMEOUT) -> Results:
-    """Judges each case, and reads the compiler's evidence. A case that has run before is not run again."""
-    measurements = _measure(chosen, timeout)
-    pairs = pairs_of(shared_session(), measurements)
-    targets = dict.fromkeys(seen.case.target for seen in measurements)
-    by_target = ([pair for pair in pairs if pair[0].case.target == target] for target in targets)
-    return Results(
-        measurements, [found for own in by_target for found in compiler_findings(own)], environment()
-    )
-
-
-def captured(chosen: Iterable[Case], input_file: Any, layer: str | None = None) -> list[Case]:
-    """Each case on each layer of a file of activations, with that layer's shape and eps."""
-    file = parse("input_file", input_file)
-    layers = shared_session().ask("layers", file, layer)
+def _on_file(
+    target: str, file: str, layer: str | None, op: str | None, dtypes: Any, **options: Any
+) -> list[Case]:
+    """Each layer keeps its own op and dtypes, unless others are named."""
+    layers = shared_session().ask(ListLayers(file, layer))
+    ops = list(dict.fromkeys(each.op for each in layers if each.op))
+    if op is None and len(ops) > 1:
+        raise UsageError(f"the input file has layers of {listed(ops)}; choose with --op or --layer")
+    op = op or next(iter(ops), "layer_norm")
     return [
-        case.but(
-            input=Recipe(file=file, layer=each["layer"]), shape=each["shape"], eps=each["eps"] or case.eps
-        )
-        for case in chosen
+        on_layer(case, file, each)
         for each in layers
+        if each.op in (op, None) or op not in ops
+        for case in cases(
+            [target], dtypes=(each.dtype or AUTO) if dtypes == AUTO else dtypes, op=op, **options
+        )
     ]
 
 
 def check(
     target: Any,
-    op: str = "layer_norm",
-    dtypes: Any = tuple(DTYPES),
-    shape: Any = REPORT_SHAPE,
+    op: str | None = None,
+    dtypes: Any = None,
+    shape: Any = None,
     modes: Any = DEFAULT_MODES,
     *,
+    reference: Any = None,
+    example: Any = None,
+    allow: Any = (),
     input_file: Any = None,
     layer: str | None = None,
     huge: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     **settings: Any,
 ) -> Results:
-    """Judges one target, probes it for every known kind of fault, and names the causes."""
-    chosen = cases([parse("target", target)], modes, dtypes, shape, op=op, **settings)
-    if parse("input_file", input_file):
-        chosen = captured(chosen, input_file, layer)
-    if parse("huge", huge) and not shared_session().has_gpu:
-        raise UsageError("huge: a case of over 2^31 elements needs a GPU")
-    measurements = _measure(chosen, timeout)
-    with progress(None, "probes", unit=" runs") as bar:
-        found = investigate(shared_session(), measurements, parse("huge", huge), bar.update)
-    return Results(measurements, found.findings, environment(), found.probes)
+    """Judges one target, probes it for every known kind of fault, and names the causes.
 
+    Without `reference` and `example` it is judged as a norm: by default a LayerNorm at 4x128x768, in three dtypes.
+    """
+    session = shared_session()
+    target, allowed, huge = parse("target", target), parse("allow", allow), parse("huge", huge)
+    reference, example = parse("reference", reference), parse("example", example)
+    file, layer = parse("input_file", input_file), parse("layer", layer)
+    dtypes = AUTO if dtypes is None else parse("dtypes", dtypes)
+    if not target:
+        raise UsageError("name a target to check")
+    if bool(reference) != bool(example):
+        raise UsageError("a reference and an example go together; give both")
+    for_norms = {"op": op, "shape": shape, "eps": settings.get("eps"), "input_file": file, "huge": huge}
+    if reference and (given := [name for name, value in for_norms.items() if value]):
+        raise UsageError(
+            f"{listed(given)} can't be used with a reference, since the example says what to run"
+        )
 
-def tensors(case: Case | Measurement) -> dict[str, Any]:
-    """A case's inputs and outputs as CPU tensors in its dtype, and `y_reference` and so on in float64."""
-    import torch
-
-    case = case.case if isinstance(case, Measurement) else case
-    shared_session().prepare([case])
-    arrays = shared_session().arrays(case)
-    dtype = getattr(torch, DTYPES[case.dtype])
-    return {
-        name: torch.from_numpy(array).to(torch.float64 if name.endswith("_reference") else dtype)
-        for name, array in arrays.items()
-    }
-
-
-def differences(named: dict[str, Case]) -> pd.DataFrame:
-    """The largest and the mean difference in y, for each pair of cases. NaN where one gave no result."""
-    session, chosen = shared_session(), list(named.values())
-    if len({replace(case, target="", mode="", eps=0, memory="") for case in chosen}) > 1:
-        raise UsageError("cases can be compared only if they have the same dtype, shape, input and seed")
-    session.prepare(chosen)
-    rows = []
-    for first, second in itertools.combinations(named, 2):
-        pair = named[first], named[second]
-        has_both = all(session.measure(case).tensors["y"].elements for case in pair)
-        figures = session.ask("difference", *pair) if has_both else {}
-        rows.append({"dtype": chosen[0].dtype, "pair": f"{second} vs {first}"} | figures)
-    return pd.DataFrame(rows, columns=["dtype", "pair", *DIFFERENCE_COLUMNS])
-
-
-def train(chosen: Iterable[Case], steps: int = 40) -> pd.DataFrame:
-    """The loss at each step of a small model built around each case's target."""
-    session, chosen = shared_session(), list(chosen)
-    session.prepare(chosen)
-    rows = [
-        {"target": case.name, "mode": case.mode, "step": step, "loss": loss}
-        for case in progress(chosen, "training", unit="model")
-        for step, loss in enumerate(session.remembered("loss_curve", case, parse("steps", steps)))
-    ]
-    losses = pd.DataFrame(rows)
-    losses.attrs["environment"] = environment()
-    return losses
+    with session.time_limit(parse("timeout", timeout)):
+        if reference:
+            plain = cases([target], modes, "fp32" if dtypes == AUTO else dtypes, **settings)
+            chosen = _on_examples(plain, reference, example, as_given=dtypes == AUTO)
+        elif file:
+            chosen = _on_file(target, file, layer, op and parse("op", op), dtypes, modes=modes, **settings)
+        else:
+            shape = REPORT_SHAPE if shape is None else shape
+            chosen = cases([target], modes, dtypes, shape, op=op or "layer_norm", **settings)
+        if len(chosen) > MAX_CASES:
+            raise UsageError(f"more than {MAX_CASES} cases were asked for at once")
+        if huge and not session.has_gpu:
+            raise UsageError("huge: a case of over 2^31 elements needs a GPU")
+        session.prepare(chosen)
+        with progress(None, "probes", unit=" runs") as bar:
+            found = investigate(session, list(dict.fromkeys(chosen)), allowed, huge, bar.update)
+    return Results(
+        found.measurements,
+        found.findings,
+        environment(),
+        found.probes,
+        call=found.profile.call if found.profile else "",
+        allowed=allowed,
+        requires_gradients=bool(found.profile and found.profile.requires_gradients),
+        further_gaps=found.gaps,
+    )

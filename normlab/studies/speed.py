@@ -7,14 +7,14 @@ from typing import Any
 import pandas as pd
 
 from normlab.core.cases import Case
-from normlab.core.errors import UsageError
+from normlab.core.errors import JobFailed, UsageError
 from normlab.core.measurement import Measurement
 from normlab.core.targets import public_name
 from normlab.params.parameters import parse
-from normlab.session.process import JobFailed
 from normlab.session.session import shared_session
 from normlab.show.progress import progress
-from normlab.studies.checking import environment
+from normlab.studies.judging import environment
+from normlab.worker.jobs import Time
 
 Implementations = dict[str, tuple[str, str]]  # a name, to a target and a mode
 CALL_SHAPE = (512, 768)
@@ -44,11 +44,13 @@ def _timed(named: list[tuple[str, Case]], host: bool, turns: int = 1) -> pd.Data
         raise UsageError("there is nothing to time without a GPU")
     session.prepare(case for _, case in named)
     rows = []
+    lost: dict[Case, tuple[Measurement, dict[str, float]]] = {}
     for turn, (name, case) in progress(list(product(range(turns), named)), "timing", unit="case"):
         try:
-            measurement, seconds = session.remembered("times", case, host, turn)
+            # A target that hung once would cost a whole time limit in each turn.
+            measurement, seconds = lost.get(case) or session.remembered(Time(case, host, turn))
         except JobFailed as error:
-            measurement, seconds = Measurement.without_result(case, "crashed", str(error)), {}
+            measurement, seconds = lost[case] = Measurement.without_result(case, "crashed", str(error)), {}
         problem = next(
             (f"{n} {f.verdict}: {f.detail}" for n, f in measurement.tensors.items() if f.verdict != "ok"), ""
         )

@@ -37,7 +37,7 @@ def _outcome(session: Session, case: Case) -> tuple[str, str]:
     failures = "; ".join(f"{each.location}: {each.exception}" for each in compiled.evidence.analysis_failures)
     if dropped := dropped_kernels(compiled, eager):
         return "kernel dropped", f"{', '.join(dropped)}; {failures}"
-    if broken := compiled.having("raised", "crashed") or (() if compiled.ran else ("y",)):
+    if broken := compiled.having("raised", "crashed") or (() if compiled.ran else (case.output,)):
         return "could not run", compiled.tensors[broken[0]].detail
     if compiled.faulty:
         return "wrong", f"{compiled.faulty[0]}: {compiled.tensors[compiled.faulty[0]].detail}"

@@ -1,45 +1,53 @@
 """Times a case, but only once its result has been judged: a dropped kernel looks very fast."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from normlab.core.cases import TENSORS, Case
 from normlab.core.measurement import Measurement
 from normlab.ops.norm import timing
-from normlab.ops.norm.binding import Arguments, adapt
-from normlab.ops.norm.comparing import judge
-from normlab.ops.norm.inputs import make_inputs
-from normlab.worker.calling import call_once
+from normlab.ops.norm.op import NormOp
+from normlab.worker import memory
+from normlab.worker.calling import Step
 from normlab.worker.internals.compiler import compiling
-from normlab.worker.measuring import inputs_for
 
 
-def checked_times(target: Any, case: Case, host: bool) -> tuple[Measurement, dict[str, float]]:
+def _judged(function: Any, op: NormOp) -> Measurement:
+    step = Step(function, op)
+    step.tensors |= (
+        step.leaves
+    )  # as the timed call gets them: the compiler would build another program otherwise
+    with memory.holding("nan", op.device):
+        step.forward()
+        results = {name: tensor.detach().clone() for name, tensor in step.outputs.items()}
+        gradients = step.backward()
+    results |= {name: each for name, each in gradients.items() if isinstance(each, torch.Tensor)}
+    absent = {name: each for name, each in gradients.items() if not isinstance(each, torch.Tensor)}
+    return Measurement(op.case, op.compare(results) | absent)
+
+
+def checked_times(op: NormOp, on_host: bool) -> tuple[Measurement, dict[str, float]]:
     """The function that is timed is the very one that was judged. Only right results are timed."""
-    inputs = make_inputs(case, "cuda")
-    subject = adapt(target, case, inputs.x)
-    inputs = inputs_for(subject, inputs)
-    with compiling(subject.function, case.mode) as (function, _):
+    has_all_operands = len(op.gradient_names) == len(op.operands)
+    op.parameters = ()  # timed operands are plain tensors, and nn.Parameters would be compiled apart
+    with compiling(op.function, op.case.mode) as (function, _):
+        measurement = _judged(function, op)
+        if measurement.first.verdict != "ok":
+            return measurement, {}
         bound: list[Any] = [None]
 
-        def call(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-            if bound[0] is not x:  # binding anew each time would count towards the cost of a call
-                bound[:] = x, *subject.bind(x, weight, bias)
+        def call(*operands: torch.Tensor) -> torch.Tensor:
+            if bound[0] is not operands[0]:  # binding anew each time would count towards the cost of a call
+                bound[:] = operands[0], *op.binding.arguments(dict(zip(op.operands, operands, strict=True)))
             return function(*bound[1], **bound[2])
 
-        def as_views(*operands: torch.Tensor) -> Arguments:
-            return [operand.view_as(operand) for operand in operands], {}
-
-        # Views are plain tensors, as the timed operands are. Parameters would be compiled apart.
-        checked = call_once(call, replace(subject, bind=as_views), inputs, case, "nan")
-        measurement = Measurement(case, judge(checked.outputs, inputs, case) | checked.absent)
-        del checked
-        if measurement.tensors["y"].verdict != "ok":
-            return measurement, {}
-        x, weight, bias = (tensor.requires_grad_() for tensor in (inputs.x, inputs.weight, inputs.bias))
-        has_backward = measurement.having("ok") == TENSORS
-        if host:
-            return measurement, timing.host_seconds(call, x, weight, bias, inputs.dy) if has_backward else {}
-        return measurement, timing.device_seconds(call, x, weight, bias, inputs.dy if has_backward else None)
+        first, second, third = (tensor.requires_grad_() for tensor in op.operands.values())
+        has_backward = has_all_operands and len(measurement.having("ok")) == len(measurement.tensors)
+        (upstream,) = op.upstream.values()
+        if on_host:
+            return measurement, timing.host_seconds(
+                call, first, second, third, upstream
+            ) if has_backward else {}
+        return measurement, timing.device_seconds(
+            call, first, second, third, upstream if has_backward else None
+        )

@@ -1,121 +1,170 @@
-"""One call of a target, forward and backward, over memory with known content."""
+"""One call of a target, forward and backward, as the case's usage asks, over memory with known content."""
 
-import re
-import traceback
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from normlab.core.cases import Case
-from normlab.core.measurement import Comparison
-from normlab.core.privacy import public_path, scrub
-from normlab.ops.norm.binding import Subject
-from normlab.ops.norm.inputs import Inputs, copies
+from normlab.compare.tensors import same_bits, torch_dtype
+from normlab.core.cases import OVERLAPPING, SECOND_SHAPE, UPDATED
+from normlab.core.measurement import Comparison, Reason, Role
+from normlab.ops.op import Malformed, Op, Tensors
+from normlab.ops.operands import as_in_a_model, copies, laid_out, other_values
+from normlab.ops.precision import autocasting
 from normlab.worker import memory
+from normlab.worker.failures import NO_BACKWARD, failure
+from normlab.worker.internals import compiler, streams
 from normlab.worker.internals.launches import Launches, recording
 
-_NOT_THE_TARGET = (
-    "/normlab/worker/",
-    "/normlab/ops/",
-    "/torch/",
-    "/triton/",
-    "/numpy/",
-    "contextlib.py",
-    "<",
-    "torchinductor",
-)
-_NO_BACKWARD = re.compile(
-    r"no autograd formula|no backward|(backward|derivative).* not (implemented|supported)"
-    r"|(inference|forward).only",
-    re.IGNORECASE,
-)
-_FATAL = (
-    "illegal memory access",
-    "misaligned address",
-    "illegal instruction",
-    "device-side assert",
-    "launch failure",
-)
+MISSING = Comparison("wrong", "no gradient came back", Role.GRADIENT, Reason.MISSING)
+# Small operands outlive their call, as a model's parameters do. A new one at an old one's address would look stale
+# to a cache that is keyed by address, and only by chance.
+_recent_operands: deque[torch.Tensor] = deque(maxlen=4096)
+SMALL = 2**14
 
 
 @dataclass
 class Call:
-    outputs: dict[str, torch.Tensor] = field(default_factory=dict)
-    absent: dict[str, Comparison] = field(default_factory=dict)  # why a tensor is missing
+    results: Tensors = field(default_factory=dict)  # outputs, written arguments and gradients
+    extras: Tensors = field(default_factory=dict)  # outputs that have no truth
+    absent: dict[str, Comparison] = field(default_factory=dict)  # why a result is missing
     launches: Launches = field(default_factory=Launches)
     overwritten: tuple[str, ...] = ()
 
 
-def failure(error: BaseException) -> Comparison:
-    """An exception in a line or two, with the innermost place in the target's own code."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not any(part in frame.filename for part in _NOT_THE_TARGET)]
-    place = f" (at {public_path(own[-1].filename)}:{own[-1].lineno})" if own else ""
-    while getattr(error, "src", None) and error.__cause__:  # Triton wraps the error in a listing
-        error = error.__cause__
-    text = getattr(error, "error_message", None) or str(error)
-    message = " ".join(text[:2000].strip().partition("\n\n")[0].splitlines()[:3])
-    line = own[-1].line or "" if own else ""
-    message = message or line  # a bare assert says nothing itself
-    if not torch.cuda.is_available() and re.search("cuda|nvidia", f"{message} {line}", re.IGNORECASE):
-        place += ". That line needs a GPU; to check it on a CPU, use x.device and x.is_cuda"
-    verdict = "crashed" if any(sign in text for sign in _FATAL) else "raised"
-    return Comparison(verdict, scrub(f"{type(error).__name__}: {message}")[:400] + place)
+class Step:
+    """One forward, and the backward that belongs to it, on copies of the op's tensors."""
+
+    def __init__(self, function: Callable[..., Any], op: Op, disturbing: bool = False) -> None:
+        self.function, self.op = function, op
+        self.storage = self._copies(disturbing)
+        usage = op.case.usage
+        trainable = [name for name in op.gradient_names if op.case.backward and name not in usage.frozen]
+        self.tensors, self.leaves = as_in_a_model(self.storage, trainable, list(op.parameters))
+        _recent_operands.extend(
+            self.tensors[name] for name in op.operands if self.tensors[name].numel() <= SMALL
+        )
+        if usage.sequence == SECOND_SHAPE:
+            for name in op.operands.keys() - set(op.parameters):
+                compiler.mark_leading_sizes_dynamic(self.tensors[name])
+
+    def _copies(self, disturbing: bool) -> Tensors:
+        tensors = copies(self.op.operands | self.op.upstream, other_values if disturbing else None)
+        operand, _, layout = (self.op.case.input.layout or "").rpartition(" ")
+        return tensors | ({operand: laid_out(tensors[operand], layout)} if operand in tensors else {})
+
+    def update_in_place(self) -> None:
+        """The same tensors, and the same parameter objects, take the case's own values."""
+        for name, source in self._copies(disturbing=False).items():
+            self.storage[name].untyped_storage().copy_(source.untyped_storage())
+            torch.autograd.graph.increment_version(self.storage[name])
+        activations = [name for name in self.leaves if name not in self.op.parameters]
+        tensors, leaves = as_in_a_model(self.storage, activations, [])
+        self.tensors = tensors | {name: self.tensors[name] for name in self.op.parameters}
+        self.leaves |= leaves
+
+    def forward(self) -> None:
+        op, case = self.op, self.op.case
+        autocast = autocasting(op.device, torch_dtype(case.autocast_dtype))
+        with op.bound(self.tensors) as (args, kwargs), autocast if case.usage.autocast else nullcontext():
+            result = self.function(*args, **kwargs)
+        outputs, self.extras = op.outputs(result)
+        self.outputs = outputs | {name: self.tensors[name] for name in op.written}
+
+    def backward(self) -> dict[str, torch.Tensor | Comparison]:
+        """Each gradient, or why there is none."""
+        op = self.op
+        names = [op.gradient_names[operand] for operand in self.leaves]
+        if not names or not op.case.with_gradients:
+            return {}
+        sources = [name for name in op.upstream_names if op.case.usage.through in (None, name)]
+        outputs = [self.outputs[name] for name in sources if self.outputs[name].requires_grad]
+        upstream = [
+            self.tensors[op.upstream_names[name]] for name in sources if self.outputs[name].requires_grad
+        ]
+        if not outputs:
+            return dict.fromkeys(names, NO_BACKWARD)
+        if any(output.shape != gradient.shape for output, gradient in zip(outputs, upstream, strict=True)):
+            return dict.fromkeys(names, Comparison("skipped", "an output has the wrong shape", Role.GRADIENT))
+        try:
+            gradients = torch.autograd.grad(outputs, list(self.leaves.values()), upstream, allow_unused=True)
+        except Exception as error:
+            return dict.fromkeys(names, failure(error, Role.GRADIENT))
+        found: dict[str, torch.Tensor | Comparison] = {}
+        for name, leaf, gradient in zip(names, self.leaves.values(), gradients, strict=True):
+            if gradient is None:
+                found[name] = MISSING if op.needs(name) else torch.zeros_like(leaf)
+            else:
+                found[name] = gradient.to_dense()
+        return found
+
+    def overwritten(self) -> tuple[str, ...]:
+        originals = self.op.operands | self.op.upstream
+        unwritten = [name for name in originals if name not in self.op.written]
+        return tuple(name for name in unwritten if not same_bits(originals[name], self.tensors[name]))
 
 
-def _backward(y: torch.Tensor, leaves: dict[str, torch.Tensor], dy: torch.Tensor, call: Call) -> None:
-    no_backward = Comparison("skipped", "the target has no backward")
-    if not y.requires_grad or y.shape != dy.shape:
-        reason = Comparison("skipped", "y has the wrong shape") if y.requires_grad else no_backward
-        call.absent |= dict.fromkeys(leaves, reason)
-        return
-    try:
-        gradients = torch.autograd.grad(y, list(leaves.values()), dy, allow_unused=True)
-    except Exception as error:
-        undefined = isinstance(error, NotImplementedError) or _NO_BACKWARD.search(str(error))
-        call.absent |= dict.fromkeys(leaves, no_backward if undefined else failure(error))
-        return
-    for name, gradient in zip(leaves, gradients, strict=True):
-        if gradient is None:
-            call.absent[name] = Comparison("skipped", "the target gives no such gradient")
-        else:
-            call.outputs[name] = gradient.detach()
+def _snapshot(tensors: Tensors) -> Tensors:
+    """Backward, a CUDA graph, or a target that keeps its buffers may write over the originals."""
+    return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+
+@contextmanager
+def _between_other_calls(function: Callable[..., Any], op: Op) -> Iterator[Callable[[], None]]:
+    """As for the middle layer of three. Yields what to do between its forward and its backward."""
+    before, after = Step(function, op, disturbing=True), Step(function, op, disturbing=True)
+
+    def run_next_layer() -> None:
+        after.forward()
+        after.backward()
+
+    before.forward()
+    yield run_next_layer
+    before.backward()
+
+
+def _run(function: Callable[..., Any], op: Op, call: Call, hold_stream: Callable[[], None]) -> None:
+    sequence = op.case.usage.sequence
+    hold_stream()
+    step = Step(function, op, disturbing=sequence == UPDATED)
+    if sequence == UPDATED:
+        step.forward()
+        step.backward()
+        step.update_in_place()
+    alone = nullcontext(lambda: None)
+    with _between_other_calls(function, op) if sequence == OVERLAPPING else alone as run_next_layer:
+        step.forward()
+        run_next_layer()
+        call.results, call.extras = _snapshot(step.outputs), _snapshot(step.extras)
+        call.launches.begin_backward()
+        hold_stream()
+        gradients = step.backward()
+    call.results |= _snapshot(
+        {name: each for name, each in gradients.items() if isinstance(each, torch.Tensor)}
+    )
+    call.absent = {name: each for name, each in gradients.items() if isinstance(each, Comparison)}
+    call.overwritten = step.overwritten()
 
 
 def call_once(
-    function: Callable[..., Any],
-    subject: Subject,
-    inputs: Inputs,
-    case: Case,
-    content: str | torch.Tensor,
-    record: bool = False,
+    function: Callable[..., Any], op: Op, content: str | torch.Tensor, record: bool = False
 ) -> Call:
-    call, own, device = Call(), copies(inputs, case.input.layout), inputs.x.device.type
-    x = own.x.detach().requires_grad_(case.backward)
-    weight, bias = (
-        torch.nn.Parameter(tensor, requires_grad=case.backward) for tensor in (own.weight, own.bias)
-    )
-    args, kwargs = subject.bind(x, weight, bias)
-    held = {"dx": True, "dw": "weight" in subject.roles, "db": "bias" in subject.roles}
-    leaves = {name: leaf for name, leaf in zip(held, (x, weight, bias), strict=True) if held[name]}
+    call = Call()
+    _ = op.operands, op.upstream  # made before the poison and the side stream are in force
     torch.compiler.cudagraph_mark_step_begin()
-    recorder = recording() if record else nullcontext(Launches())
-    with recorder as call.launches, memory.holding(content, device), torch.set_grad_enabled(case.backward):
-        y = function(*args, **kwargs)
-        y = y[0] if isinstance(y, tuple | list) and y else y  # some also return their statistics
-        if not isinstance(y, torch.Tensor):
-            call.absent["y"] = Comparison("wrong", f"it returned a {type(y).__name__}, not a tensor")
-            return call
-        call.outputs["y"] = y.detach().clone()  # backward may write over it
-        call.launches.begin_backward()
-        if case.backward:
-            _backward(y, leaves, own.dy, call)
-    # A CUDA graph, or a target that keeps its buffers, would write over these in the next call.
-    call.outputs |= {name: tensor.clone() for name, tensor in call.outputs.items() if name != "y"}
-    call.overwritten = tuple(
-        name for name, was in vars(inputs).items() if not torch.equal(was, vars(own)[name])
-    )
+    with ExitStack() as stack:
+        if record:
+            call.launches = stack.enter_context(recording())
+        stack.enter_context(memory.holding(content, op.device))
+        stack.enter_context(torch.set_grad_enabled(op.case.with_gradients))
+        hold_stream = (
+            stack.enter_context(streams.on_side_stream()) if op.case.usage.side_stream else lambda: None
+        )
+        try:
+            _run(function, op, call, hold_stream)
+        except Malformed as error:
+            call.absent = {op.case.output: Comparison("wrong", str(error), reason=Reason.MALFORMED)}
     return call

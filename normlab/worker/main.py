@@ -6,9 +6,12 @@ import os
 import signal
 import sys
 import warnings
+from dataclasses import replace
 from multiprocessing.connection import Connection
+from typing import Any
 
-from normlab.core.errors import UsageError
+from normlab.core.errors import JobFailed, UsageError
+from normlab.worker.jobs import Job, Reply
 
 PR_SET_PDEATHSIG = 1
 
@@ -19,28 +22,38 @@ def serve(descriptor: int, parent: int) -> None:
     if os.getppid() != parent:
         return
     faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)  # how the parent asks what is taking so long
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # a crash would lose a buffer
     warnings.simplefilter("ignore")
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
 
-    from normlab.worker.calling import failure
-    from normlab.worker.jobs import Jobs
+    from normlab.ops.errors import error_text, raise_if_host
+    from normlab.worker.handlers import Handlers
 
-    jobs = Jobs()
+    handlers = Handlers()
     sys.path.append(os.getcwd())  # last, so that a user's file cannot shadow a library
+
+    def answer(job: Job[Any]) -> Any:
+        try:
+            return handlers.handle(job)
+        except UsageError:
+            raise
+        except Exception as error:
+            raise_if_host(error)
+            raise JobFailed(error_text(error)) from None
+
     while True:
         try:
-            name, arguments, liger_folders = connection.recv()
+            job, handlers.builder.liger_folders = connection.recv()
         except EOFError:
             return
-        jobs.liger_folders = liger_folders
         try:
-            outcome = "done", getattr(jobs, name)(*arguments)
-        except UsageError as error:
-            outcome = "refused", str(error)
-        except Exception as error:
-            outcome = "failed", failure(error).detail
-        connection.send((*outcome, jobs.is_spoiled()))
+            reply = Reply(answer(job))
+        except (UsageError, JobFailed) as error:
+            reply = Reply(error=error)
+        sys.stdout.flush()
+        connection.send(replace(reply, spoiled=handlers.is_spoiled()))
 
 
 if __name__ == "__main__":

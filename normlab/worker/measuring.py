@@ -1,51 +1,21 @@
-"""Runs a case inside the worker: a few calls over changing poison, judged."""
+"""From the calls of a case to its measurement."""
 
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
-import torch
-
-from normlab.core.cases import TENSORS, Case
-from normlab.core.measurement import Comparison, Measurement
-from normlab.ops.norm.binding import Subject, adapt
-from normlab.ops.norm.comparing import checksum, judge, pieces
-from normlab.ops.norm.inputs import Inputs, make_inputs
-from normlab.worker.calling import Call, call_once
-from normlab.worker.evidence import gather
-from normlab.worker.internals.compiler import compiling
-
-CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")  # their third call is the first from the graph
+from normlab.compare.tensors import checksum, same_bits
+from normlab.core.errors import NotApplicable, UsageError
+from normlab.core.finding import listed
+from normlab.core.measurement import Comparison, Measurement, Reason, Role
+from normlab.core.profile import Habits
+from normlab.ops.errors import raise_if_host
+from normlab.ops.op import Op, Tensors
+from normlab.worker.calling import MISSING, Call
+from normlab.worker.failures import NO_BACKWARD
+from normlab.worker.running import Run, run
 
 
-def inputs_for(subject: Subject, inputs: Inputs) -> Inputs:
-    """A target without a weight or a bias is judged as one with weight 1 or bias 0."""
-    weight = inputs.weight if "weight" in subject.roles else torch.ones_like(inputs.weight)
-    bias = inputs.bias if "bias" in subject.roles else torch.zeros_like(inputs.bias)
-    return replace(inputs, weight=weight, bias=bias)
-
-
-def _follows_poison(over_nan: list[Call], over_number: Call, name: str) -> int:
-    """How many elements are NaN whenever memory held NaN, and not otherwise."""
-    tensors = [call.outputs.get(name) for call in (over_number, *over_nan)]
-    present = [tensor for tensor in tensors if tensor is not None]
-    if len(present) < len(tensors) or len({tensor.shape for tensor in present}) > 1:
-        return 0
-    count = 0
-    for number, *nans in zip(*map(pieces, present), strict=True):
-        count += int((~number.isnan() & torch.stack([piece.isnan() for piece in nans]).all(0)).sum())
-    return count
-
-
-def _judged(call: Call, inputs: Inputs, case: Case) -> dict[str, Comparison]:
-    return judge(call.outputs, inputs, case) | call.absent
-
-
-def _over_both_calls(shown: Comparison, other: Comparison, unwritten: int) -> Comparison:
-    if unwritten:
-        detail = f"{unwritten} of {shown.elements} elements follow what memory held"
-        return replace(shown, verdict="unwritten", detail=detail, unwritten=unwritten)
-    worse = max(shown, other, key=lambda figures: (figures.verdict != "ok", figures.excess))
+def _over_both_calls(shown: Comparison, other: Comparison) -> Comparison:
+    worse = max(shown, other, key=lambda each: (each.verdict != "ok", each.excess))
     if worse.verdict != "wrong":
         return shown if shown.verdict == worse.verdict else worse
     # Two calls that are wrong in the same way differ only by rounding.
@@ -55,45 +25,120 @@ def _over_both_calls(shown: Comparison, other: Comparison, unwritten: int) -> Co
     )
 
 
-def measure(target: Any, case: Case, device: str) -> tuple[Measurement, Inputs, dict[str, torch.Tensor]]:
-    """Also gives the inputs, and the outputs of the call that ran over `case.memory`."""
-    inputs = make_inputs(case, device)
-    subject = adapt(target, case, inputs.x)
-    inputs = inputs_for(subject, inputs)
-    content: str | torch.Tensor = case.memory
-    if case.memory == "freed result":
-        content = call_once(subject.function, subject, inputs, case, "nan").outputs["y"]
+def _compared(op: Op, done: Run, tf32: bool) -> dict[str, Comparison]:
+    def of_call(call: Call) -> dict[str, Comparison]:
+        compared = op.compare(call.results, tf32)
+        return {name: replace(each, checksum=checksum(call.results[name])) for name, each in compared.items()}
 
-    compiled = case.mode != "eager"
-    with compiling(subject.function, case.mode) as (function, compilation):
-        call = partial(call_once, function, subject, inputs, case)
-        # Launches are recorded in one call only, since a target's fastest path may step aside for that.
-        first = shown = recorded = call("nan", record=not compiled)
-        has_nan = any(piece.isnan().any() for tensor in first.outputs.values() for piece in pieces(tensor))
-        if case.repeat or compiled or has_nan or case.memory != "poison":
-            shown = call(content, record=compiled)
-            recorded = shown if compiled else first
-        over_nan = [first]
-        suspect = has_nan and any(_follows_poison(over_nan, shown, name) for name in first.outputs)
-        if suspect or case.mode in CUDA_GRAPH_MODES:
-            over_nan.append(call("nan"))
-        overwritten = dict.fromkeys(name for each in [*over_nan, shown] for name in each.overwritten)
-        evidence = replace(gather(recorded.launches, compilation, compiled), overwritten=tuple(overwritten))
+    tensors = of_call(done.shown) | done.shown.absent
+    checksums = {name: tensors[name].checksum for name in done.shown.results}
+    for other in done.over_nan:
+        if other is not done.shown and checksums != {
+            name: checksum(each) for name, each in other.results.items()
+        }:
+            for name, comparison in (of_call(other) | other.absent).items():
+                is_unwritten = name in tensors and done.follows_poison(name)
+                tensors[name] = (
+                    tensors[name]
+                    if is_unwritten
+                    else _over_both_calls(tensors.get(name, comparison), comparison)
+                )
+    for name, tensor in (done.shown.results | done.shown.extras).items():
+        if len(done.over_nan) > 1 and (count := done.follows_poison(name)):
+            detail = f"{count} of {tensor.numel()} elements follow what memory held"
+            figures = tensors.get(name, Comparison("unwritten", elements=tensor.numel()))
+            tensors[name] = replace(figures, verdict="unwritten", detail=detail, unwritten=count)
+    return tensors
 
-    figures = _judged(shown, inputs, case)
-    for other in over_nan:
-        sums = {name: checksum(tensor) for name, tensor in other.outputs.items()}
-        if other is shown or sums == {name: figures[name].checksum for name in shown.outputs}:
-            continue
-        for name, seen in _judged(other, inputs, case).items():
-            figures[name] = _over_both_calls(
-                figures.get(name, seen), seen, _follows_poison(over_nan, shown, name)
+
+def _in_order(op: Op, tensors: dict[str, Comparison]) -> dict[str, Comparison]:
+    """With their roles: outputs, then written arguments, then gradients."""
+    roles = dict.fromkeys(op.written, Role.WRITTEN) | dict.fromkeys(op.gradient_names.values(), Role.GRADIENT)
+    names = [name for name in tensors if name not in roles] + [name for name in roles if name in tensors]
+    return {name: replace(tensors[name], role=roles.get(name, Role.OUTPUT)) for name in names}
+
+
+def _run_as_in_a_model(op: Op, habits: Habits | None) -> Run:
+    written_over = tuple(name for name in habits.overwritten if name in op.operands) if habits else ()
+    if op.case.mode == "eager" or not written_over:
+        return run(op)
+    try:
+        done = run(op)
+        if not any(each.verdict == "raised" for each in done.shown.absent.values()):
+            return done
+    except UsageError:
+        raise
+    except Exception as error:
+        raise_if_host(error)
+    done = run(op, made_inside=written_over)
+    gap = (
+        f"It compiles only where the graph itself makes {listed(written_over)}, so that is how it was judged."
+    )
+    done.evidence = replace(done.evidence, made_inside=written_over, gaps=(*done.evidence.gaps, gap))
+    return done
+
+
+def _left_alone(op: Op, call: Call, habits: Habits | None) -> tuple[str, ...]:
+    """A target may return a new tensor where its reference works in place, if it always does."""
+    untouched = [
+        name
+        for name in op.returned
+        if name in call.results and same_bits(call.results[name], op.operands[name])
+    ]
+    return tuple(name for name in untouched if habits is None or name in habits.left_alone)
+
+
+def _gaps(op: Op, done: Run, tensors: dict[str, Comparison], left_alone: tuple[str, ...]) -> list[str]:
+    gaps = op.gaps(done.shown.results)
+    if done.shown.extras:
+        gaps.append(
+            f"Beyond what is judged it returns {listed(done.shown.extras, 4)}, checked only for unwritten memory."
+        )
+    if left_alone:
+        gaps.append(
+            f"The reference writes to {listed(left_alone)} and returns it; the target leaves it as it was."
+        )
+    if vacuous := [name for name, each in tensors.items() if each.zeros_pass and op.case.reference]:
+        gaps.append(
+            f"Zeros would pass for {listed(vacuous, 4)} in {op.case.dtype}, so this example proves little there."
+        )
+    return gaps
+
+
+def _refuse_other_structure(tensors: dict[str, Comparison]) -> None:
+    """On a plain call, nothing says whether the target or its reference has the wrong form."""
+    for name, each in tensors.items():
+        if each.reason == Reason.MALFORMED and not each.detail.startswith("wrong dtype"):
+            raise NotApplicable(
+                f"the target's {name} does not have the form of the reference's: {each.detail}"
             )
-    if compiled and not evidence.graphs:
-        reason = evidence.graph_breaks[0] if evidence.graph_breaks else "Dynamo captured no graph"
-        detail = f"right, but nothing was compiled: {reason}"
-        figures |= {
-            n: replace(f, verdict="skipped", detail=detail) for n, f in figures.items() if f.verdict == "ok"
+
+
+def measure(op: Op, habits: Habits | None = None) -> tuple[Measurement, Tensors]:
+    """Also gives the results of the call that ran over `case.memory`."""
+    case = op.case
+    lacks_backward = case.with_gradients and habits is not None and habits.has_backward is False
+    if lacks_backward and case.mode != "eager":  # asking the compiler for one would fail the forward too
+        op.case = case.but(no_grad=True)
+    done = _run_as_in_a_model(op, habits)
+    evidence = done.evidence
+    tensors = _compared(op, done, evidence.tf32 or bool(habits and habits.tf32))
+    if case.reference and habits is None:
+        _refuse_other_structure(tensors)
+    if op.case != case:
+        tensors |= dict.fromkeys(op.gradient_names.values(), NO_BACKWARD)
+    if habits and habits.has_backward:
+        tensors |= {name: MISSING for name, each in tensors.items() if each == NO_BACKWARD and op.needs(name)}
+    left_alone = _left_alone(op, done.shown, habits)
+    tensors = {name: each for name, each in tensors.items() if name not in left_alone}
+    if case.mode != "eager" and not evidence.graphs:
+        why = evidence.graph_breaks[0] if evidence.graph_breaks else "Dynamo captured no graph"
+        detail = f"right, but nothing was compiled: {why}"
+        right = {name: each for name, each in tensors.items() if each.verdict == "ok"}
+        tensors |= {
+            name: replace(each, verdict="skipped", detail=detail, reason=Reason.NOT_COMPILED)
+            for name, each in right.items()
         }
-    ordered = {name: figures[name] for name in TENSORS if name in figures}
-    return Measurement(case, ordered, evidence), inputs, shown.outputs
+    gaps = (*evidence.gaps, *_gaps(op, done, tensors, left_alone))
+    evidence = replace(evidence, left_alone=left_alone, gaps=gaps)
+    return Measurement(case, _in_order(op, tensors), evidence), done.shown.results

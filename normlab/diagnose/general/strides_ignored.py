@@ -3,25 +3,27 @@
 from normlab.core.cases import Case
 from normlab.core.finding import Kind
 from normlab.core.measurement import Measurement
+from normlab.diagnose.detector import Detector, Explanation
 from normlab.diagnose.trials import Trials
 
 KIND = Kind(
     "strides-ignored",
     cause="A tensor is taken for dense when it is not.",
-    remedy="Pass that operand's strides to the kernel, or call .contiguous() on it first.",
+    remedy="Pass that operand's strides to the kernel, or call .contiguous() on it first. A dimension of size 1 "
+    "may have any stride even then, and a view may start anywhere in its storage.",
     names_a_place=True,
 )
-LAYOUTS = ("x transposed", "x sliced", "x stepped", "weight stepped", "bias stepped")
-GRADIENT_LAYOUTS = ("dy transposed", "dy sliced", "dy expanded")  # the last is what y.sum() sends back
 
 
 def probes(trials: Trials) -> list[Case]:
-    layouts = LAYOUTS + GRADIENT_LAYOUTS * trials.base.backward
-    return [trials.base.but(layout=layout) for layout in layouts]
+    return [base.but(layout=layout) for base in trials.bases for layout in trials.profile.layouts]
 
 
-def explain(failure: Measurement, trials: Trials) -> str | None:
+def explain(failure: Measurement, trials: Trials) -> Explanation | None:
     layout = failure.case.input.layout
     if not layout or not failure.faulty or not trials.cures(failure, layout=None):
         return None
-    return f"A dense copy of {layout.split()[0]} cures it."
+    return Explanation(f"A dense copy of {layout.rpartition(' ')[0]} cures it.")
+
+
+DETECTOR = Detector(KIND, explain, probes)

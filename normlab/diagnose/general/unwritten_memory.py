@@ -1,8 +1,8 @@
-"""Changes what fresh memory holds. Every measurement does that, so only the shapes are added here."""
+"""Changes what fresh memory holds. Every measurement does that, so there are no probes."""
 
-from normlab.core.cases import Case
 from normlab.core.finding import Kind
 from normlab.core.measurement import Measurement
+from normlab.diagnose.detector import Detector, Explanation
 from normlab.diagnose.trials import Trials
 
 KIND = Kind(
@@ -13,14 +13,12 @@ KIND = Kind(
 )
 
 
-def probes(trials: Trials) -> list[Case]:
-    width = trials.base.width
-    return [trials.base.but(shape=shape) for shape in ((1, width), (7, width), (37, width), (3, 5003))]
-
-
-def explain(failure: Measurement, trials: Trials) -> str | None:
+def explain(failure: Measurement, trials: Trials) -> Explanation | None:
     if not failure.having("unwritten"):
         return None
-    if not failure.case.rows and not any(trials.run(case).having("unwritten") for case in probes(trials)):
-        return None  # only with no rows, which is an edge of its own
-    return "The result changes with what fresh memory holds."
+    if not failure.case.elements and trials.profile.detectors:
+        return None  # having no rows is an edge with a detector of its own
+    return Explanation("The result changes with what fresh memory holds.")
+
+
+DETECTOR = Detector(KIND, explain)

@@ -5,6 +5,7 @@ from typing import Any
 from normlab.core.cases import Case
 from normlab.core.finding import Kind
 from normlab.core.measurement import Measurement
+from normlab.diagnose.detector import Detector, Explanation
 from normlab.diagnose.trials import Trials
 
 KIND = Kind(
@@ -27,7 +28,7 @@ def probes(trials: Trials) -> list[Case]:
     ]
 
 
-def explain(failure: Measurement, trials: Trials) -> str | None:
+def explain(failure: Measurement, trials: Trials) -> Explanation | None:
     case, base = failure.case, trials.base
     edges: list[tuple[bool, str, dict[str, Any]]] = [
         (case.input.zero_weight, "a weight of exactly 0", {"zero_weight": False}),
@@ -37,5 +38,8 @@ def explain(failure: Measurement, trials: Trials) -> str | None:
     ]
     for present, edge, without in edges:
         if present and failure.faulty and trials.cures(failure, **without):
-            return f"It needs {edge}, and is gone without."
+            return Explanation(f"It needs {edge}, and is gone without.")
     return None
+
+
+DETECTOR = Detector(KIND, explain, probes)

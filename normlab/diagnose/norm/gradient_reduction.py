@@ -5,6 +5,7 @@ import numpy as np
 from normlab.core.cases import Case
 from normlab.core.finding import Kind
 from normlab.core.measurement import Measurement
+from normlab.diagnose.detector import Detector, Explanation
 from normlab.diagnose.trials import Trials
 
 KIND = Kind(
@@ -22,7 +23,7 @@ def probes(trials: Trials) -> list[Case]:
 
 def _times_counted(failure: Measurement, trials: Trials) -> np.ndarray | None:
     """With fewer rows than columns, each row's count can be solved for."""
-    tensors, name = trials.session.arrays(failure.case), failure.faulty[-1]
+    tensors, name = trials.arrays(failure.case), failure.faulty[-1]
     if not np.isfinite(tensors[name]).all():
         return None
     x_hat = (tensors["y_reference"] - tensors["bias"]) / tensors["weight"]
@@ -34,7 +35,7 @@ def _times_counted(failure: Measurement, trials: Trials) -> np.ndarray | None:
     return counts if left < 0.1 * error else None
 
 
-def explain(failure: Measurement, trials: Trials) -> str | None:
+def explain(failure: Measurement, trials: Trials) -> Explanation | None:
     case = failure.case
     if (
         not failure.faulty
@@ -45,10 +46,13 @@ def explain(failure: Measurement, trials: Trials) -> str | None:
     plain = trials.run(trials.base)
     if set(plain.faulty) & set(failure.faulty) and (counts := _times_counted(plain, trials)) is not None:
         shown = ", ".join(f"{round(count, 2) + 0:g}" for count in counts)
-        return f"y is right. The sum over {len(counts)} rows counts them {shown} times."
+        return Explanation(f"y is right. The sum over {len(counts)} rows counts them {shown} times.")
     for rows in (case.rows, 64, trials.base.rows, 1):
         if case.input.file and rows > case.rows:
             continue
         if (rows, case.width) != case.shape and trials.cures(failure, shape=(rows, case.width)):
-            return f"y is right, and so are the sums at shape {rows}x{case.width}."
+            return Explanation(f"y is right, and so are the sums at shape {rows}x{case.width}.")
     return None
+
+
+DETECTOR = Detector(KIND, explain, probes)

@@ -3,6 +3,7 @@
 from normlab.core.cases import Case
 from normlab.core.finding import Kind
 from normlab.core.measurement import Measurement
+from normlab.diagnose.detector import Detector, Explanation
 from normlab.diagnose.trials import Trials
 
 KIND = Kind(
@@ -23,7 +24,7 @@ def probes(trials: Trials) -> list[Case]:
     return [many_rows, huge] if trials.huge else [many_rows]
 
 
-def explain(failure: Measurement, trials: Trials) -> str | None:
+def explain(failure: Measurement, trials: Trials) -> Explanation | None:
     case = failure.case
     spoiled = [name for name in failure.faulty + failure.having("raised") if name in ("y", "dx")]
     if not spoiled or failure.tensors[spoiled[0]].detail.startswith(("ValueError", "AssertionError")):
@@ -35,5 +36,8 @@ def explain(failure: Measurement, trials: Trials) -> str | None:
     for boundary, rows in (*boundaries.items(), (f"{GRID_LIMIT // 2 - 1:,} rows", GRID_LIMIT // 2)):
         below = (rows - 1) // STEP * STEP
         if case.rows >= rows and below and trials.passes(case.but(shape=(below, case.width)), tuple(spoiled)):
-            return f"It is right at {below:,} rows, just short of {boundary}."
+            return Explanation(f"It is right at {below:,} rows, just short of {boundary}.")
     return None
+
+
+DETECTOR = Detector(KIND, explain, probes)

@@ -1,22 +1,17 @@
-"""Changes the dtype to fp32 and keeps the values; in fp32, rounds the reference's statistics instead."""
+"""The inputs that strain a norm's 16-bit intermediates, and the ways to see them where the input is fp32."""
 
 import itertools
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from normlab.core.cases import Case
-from normlab.core.finding import Kind
+from normlab.core.cases import DTYPES, SIXTEEN_BITS, Case
 from normlab.core.measurement import Measurement
+from normlab.diagnose.detector import Detector, Explanation
+from normlab.diagnose.general.narrow_intermediate import KIND, is_inexact
 from normlab.diagnose.trials import Trials
-
-KIND = Kind(
-    "narrow-intermediate",
-    cause="Statistics, squares or sums are held in 16 bits.",
-    remedy="Widen to fp32 on loading, keep the mean, rstd and partial sums in fp32, and round once, at the "
-    "end.",
-)
-SIXTEEN_BITS = ("bf16", "fp16")
+from normlab.ops.norm.variant import Variant
 
 
 def probes(trials: Trials) -> list[Case]:
@@ -43,11 +38,14 @@ def _narrow_even_in_fp32(trials: Trials) -> str | None:
         return None
     if any(plain.tensors[name].excess > 2**16 for name in plain.faulty):
         return None  # further off than any rounding to 16 bits
-    tensors = trials.session.arrays(plain.case)
+    tensors = trials.arrays(plain.case)
     if narrow := [name for name in plain.faulty if _fits_sixteen_bits(tensors[name])]:
         return f"Given fp32, every element of {narrow[0]} still fits in 16 bits."
     for dtype, parts in itertools.product(SIXTEEN_BITS, (("mean", "rstd"), ("rstd",), ("mean",))):
-        rounded = replace(plain.case.formula, **{f"{part}_dtype": dtype for part in parts})  # type: ignore[arg-type]
+        changes: dict[str, Any] = {f"{part}_dtype": DTYPES[dtype] for part in parts}
+        rounded = replace(
+            plain.case.formula if isinstance(plain.case.formula, Variant) else Variant(), **changes
+        )
         control = trials.vary(plain, formula=rounded)
         if any(trials.improved(plain, control, name) for name in plain.faulty):
             return (
@@ -56,10 +54,9 @@ def _narrow_even_in_fp32(trials: Trials) -> str | None:
     return None
 
 
-def explain(failure: Measurement, trials: Trials) -> str | None:
-    case = failure.case
-    if not failure.having("wrong") or not all(failure.tensors[name].elements for name in failure.faulty):
-        return None
-    if case.dtype in SIXTEEN_BITS and trials.cures(failure, dtype="fp32", rounded_to=case.dtype):
-        return "The same values pass in fp32."
-    return _narrow_even_in_fp32(trials)
+def explain(failure: Measurement, trials: Trials) -> Explanation | None:
+    text = _narrow_even_in_fp32(trials) if is_inexact(failure) else None
+    return Explanation(text) if text else None
+
+
+DETECTOR = Detector(KIND, explain, probes)

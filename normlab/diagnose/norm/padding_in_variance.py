@@ -5,6 +5,7 @@ import numpy as np
 from normlab.core.cases import Case
 from normlab.core.finding import Kind
 from normlab.core.measurement import Measurement
+from normlab.diagnose.detector import Detector, Explanation
 from normlab.diagnose.trials import Trials
 
 KIND = Kind(
@@ -22,7 +23,7 @@ def probes(trials: Trials) -> list[Case]:
 
 def _only_statistics_are_off(failure: Measurement, trials: Trials) -> bool:
     """Then each row of y is still a straight line in x, once weight and bias are taken out."""
-    tensors = trials.session.arrays(failure.case)
+    tensors = trials.arrays(failure.case)
     x, weight, bias, y, true = (tensors[name] for name in ("x", "weight", "bias", "y", "y_reference"))
     if not np.isfinite(y).all():
         return False
@@ -48,7 +49,7 @@ def _block_size(trials: Trials) -> int | None:
     return None
 
 
-def explain(failure: Measurement, trials: Trials) -> str | None:
+def explain(failure: Measurement, trials: Trials) -> Explanation | None:
     case = failure.case
     if not failure.having("wrong") or not (block := _block_size(trials)):
         return None
@@ -57,4 +58,7 @@ def explain(failure: Measurement, trials: Trials) -> str | None:
         width = 1 << (case.width.bit_length() - 1)
     if not trials.cures(failure, shape=(case.rows, width)):
         return None
-    return f"It is gone at width {width}, where nothing is padded."
+    return Explanation(f"It is gone at width {width}, where nothing is padded.")
+
+
+DETECTOR = Detector(KIND, explain, probes)

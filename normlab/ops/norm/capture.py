@@ -18,6 +18,19 @@ def _is_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.LayerNorm | nn.RMSNorm) or "layernorm" in name or "rmsnorm" in name
 
 
+def _op_of(module: nn.Module, x: torch.Tensor) -> str | None:
+    """Told by whether a shift of a row changes the result, since T5LayerNorm and others are RMSNorms."""
+    row = torch.linspace(-1, 1, x.numel(), device=x.device).view(x.shape)
+    try:
+        with torch.no_grad():
+            plain, shifted, flipped = (
+                module.forward(each.to(x.dtype)).float() for each in (row, row + 1, -row)
+            )
+    except (AttributeError, TypeError):  # it takes or returns more than one tensor
+        return None
+    return "layer_norm" if (shifted - plain).norm() < 0.1 * (flipped - plain).norm() else "rms_norm"
+
+
 @contextmanager
 def capture(
     model: nn.Module, path: str | Path, layers: Sequence[str] | None = None, max_rows: int = 4096
@@ -31,6 +44,7 @@ def capture(
         if name not in modules:
             raise unknown("layer", name, norms)
     saved: dict[str, torch.Tensor] = {}
+    ops: dict[str, str] = {}
 
     def keep(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         prefix = f"{name}." if name else ""
@@ -38,6 +52,8 @@ def capture(
             return
         x = (*args, *kwargs.values())[0]
         dimensions = len(getattr(module, "normalized_shape", (0,)))
+        if _is_norm(module) and (op := _op_of(module, x[(slice(1),) * (x.ndim - dimensions)])):
+            ops[f"{prefix}op"] = op
         found = {"x": x.unsqueeze(0).flatten(-dimensions).flatten(0, -2)[:max_rows]}
         for key in ("weight", "bias"):
             if isinstance(parameter := getattr(module, key, None), torch.Tensor):
@@ -57,4 +73,4 @@ def capture(
         yield
     if not saved:
         raise UsageError("no norm layer ran inside the block, so nothing was saved")
-    save_file(saved, path)
+    save_file(saved, path, metadata=ops)

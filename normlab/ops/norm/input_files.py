@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from normlab.compare.tensors import dtype_name
+from normlab.core.cases import DTYPES, NORMS
 from normlab.core.errors import UsageError, unknown
+from normlab.core.profile import Layer
 
 KEYS = ("x", "weight", "bias", "eps")
 MAX_BYTES = 2**31
@@ -81,3 +84,27 @@ def read_layers(path: str, layer: str | None = None) -> dict[str, dict[str, torc
 
 def read_layer(path: str, layer: str | None) -> dict[str, torch.Tensor]:
     return next(iter(read_layers(path, layer).values()))
+
+
+def describe_layers(path: str, layer: str | None) -> list[Layer]:
+    layers, ops = read_layers(path, layer), {}
+    if path.endswith(".safetensors"):
+        from safetensors import safe_open
+
+        with safe_open(path, "pt") as file:
+            ops = file.metadata() or {}
+    described = []
+    for name, tensors in layers.items():
+        dtype, weight_dtype = (dtype_name(tensors.get(key, tensors["x"]).dtype) for key in ("x", "weight"))
+        op = ops.get(f"{name}.op" if name else "op")
+        described.append(
+            Layer(
+                name=name or None,
+                shape=tuple(tensors["x"].shape),
+                eps=tensors["eps"].item() if "eps" in tensors else None,
+                op=op if op in NORMS else None,
+                dtype=dtype if dtype in DTYPES else None,
+                parameter_dtype=weight_dtype if weight_dtype in DTYPES and weight_dtype != dtype else None,
+            )
+        )
+    return described

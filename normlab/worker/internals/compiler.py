@@ -60,7 +60,9 @@ def _reset_dynamo() -> None:
 
 
 @contextmanager
-def compiling(function: Callable[..., Any], mode: str) -> Iterator[tuple[Callable[..., Any], Compilation]]:
+def compiling(
+    function: Callable[..., Any], mode: str, **options: Any
+) -> Iterator[tuple[Callable[..., Any], Compilation]]:
     """Yields `function` as the mode runs it. Call it inside the block: compiling is lazy."""
     settings = MODES[mode]
     if settings.options is None:
@@ -88,4 +90,10 @@ def compiling(function: Callable[..., Any], mode: str) -> Iterator[tuple[Callabl
         stack.enter_context(
             replaced(PythonWrapperCodegen, "define_user_defined_triton_kernel", define_and_inspect)
         )
-        yield torch.compile(function, **settings.options), seen
+        yield torch.compile(function, **settings.options | options), seen
+
+
+def mark_leading_sizes_dynamic(tensor: torch.Tensor) -> None:
+    """As a second shape would, but at the first call, which saves a compile."""
+    for dimension in range(tensor.ndim - 1):
+        torch._dynamo.maybe_mark_dynamic(tensor, dimension)

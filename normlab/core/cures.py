@@ -1,0 +1,62 @@
+"""The changes that are tried on a miscompiled case, the most specific first."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+STAGES = ("dynamo", "aot_eager", "inductor")
+
+
+@dataclass(frozen=True)
+class Cure:
+    advice: str
+    stages: tuple[str, ...] = ("inductor",)  # whose faults it can cure
+    dense_slices: bool = False
+    static: bool = False
+    dynamo: dict[str, Any] = field(default_factory=dict)  # settings of torch._dynamo.config
+    inductor: dict[str, Any] = field(default_factory=dict)  # settings of torch._inductor.config
+    skipped_pass: str | None = None
+
+
+def _option(name: str, value: Any) -> tuple[str, Cure]:
+    advice = f"Set torch._inductor.config.{name} = {value!r}."
+    return f"Inductor's {name} set to {value!r}", Cure(advice, inductor={name: value})
+
+
+def _without_pass(name: str, advice: str) -> tuple[str, Cure]:
+    return f"Inductor's pass {name} turned off", Cure(advice, skipped_pass=name)
+
+
+CURES = dict(
+    [
+        ("static shapes", Cure("Compile with dynamic=False.", STAGES, static=True)),
+        (
+            "a dense copy of each slice",
+            Cure("Call .contiguous() on a view before a kernel writes to it.", STAGES, dense_slices=True),
+        ),
+        (
+            "autograd.Functions left out of the graph",
+            Cure(
+                "Call the autograd.Function under torch.compiler.disable, or make it a custom op. If its "
+                "forward changes its result in place, return a new tensor instead.",
+                STAGES,
+                dynamo={"capture_autograd_function": False},
+            ),
+        ),
+        _without_pass(
+            "remove_noop_ops",
+            "That pass removes copies. Don't write in place to a tensor that the same graph has copied: "
+            "write to a new tensor instead.",
+        ),
+        _without_pass(
+            "reinplace_inplaceable_ops",
+            "That pass lets kernels write in place. Have the kernel write to a new tensor instead.",
+        ),
+        _option("pattern_matcher", False),
+        _option("allow_buffer_reuse", False),
+        _option("inplace_buffers", False),
+        _option("comprehensive_padding", False),
+        _option("layout_optimization", False),
+        _option("emulate_precision_casts", True),
+        _option("max_fusion_size", 1),
+    ]
+)

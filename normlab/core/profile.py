@@ -1,0 +1,56 @@
+"""What an op tells the caller's side about itself, which has no torch to ask it with."""
+
+from dataclasses import dataclass
+
+from normlab.core.cases import Case
+
+
+@dataclass(frozen=True)
+class Profile:
+    call: str  # how the target is called, as Python
+    detectors: str  # which set applies besides the general ones: "norm", or "" for none
+    trainable: tuple[str, ...]  # the operands whose gradients are judged
+    parameters: tuple[str, ...]  # the operands that a model would own
+    differentiable_outputs: tuple[str, ...]
+    layouts: tuple[str, ...]  # such as "x transposed"; the largest operand comes first
+    bases: tuple[Case, ...]  # small plain cases for the probes to start from, the best first
+    variations: tuple[Case, ...]  # other sizes and values that the op allows
+    smaller: tuple[Case, ...]
+    ragged: tuple[Case, ...]  # where an access is most likely to run past a tensor's end
+    tiny: Case | None = None  # the one smaller case to try where each try costs a compile
+    gaps: tuple[str, ...] = ()
+    requires_gradients: bool = False  # the user asked for them, so a target without a backward is unjudged
+    is_recognised: bool = True  # its signature alone shows that the target is meant to be this op
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What a target does on a plain eager call. Its other calls are held to the same."""
+
+    has_backward: bool | None = None  # None where no gradient was asked for
+    tf32: bool = False
+    left_alone: tuple[str, ...] = ()  # arguments that it leaves as they are, and returns a new tensor for
+    overwritten: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ScriptParts:
+    """An op's share of a reproducer script."""
+
+    source: str  # defines function, make_inputs, earlier_inputs, call and call_reference
+    gradients: dict[str, str]  # operand, and the name of its gradient
+    upstream: dict[str, str]  # output, and the name of the gradient that it receives
+    parameters: tuple[str, ...]
+    limits: dict[str, float]  # the RMS error that each tensor may have
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer of a file of captured activations."""
+
+    name: str | None
+    shape: tuple[int, ...]
+    eps: float | None
+    op: str | None
+    dtype: str | None
+    parameter_dtype: str | None

@@ -1,0 +1,128 @@
+"""For a result that is wrong only when compiled: under which condition, from which stage, and what cures it."""
+
+from dataclasses import replace
+
+from normlab.core.cases import SECOND_SHAPE, SIXTEEN_BITS, Case
+from normlab.core.cures import CURES
+from normlab.core.finding import Finding, Kind, listed, symptom
+from normlab.core.measurement import Measurement
+from normlab.diagnose import dropped
+from normlab.diagnose.conditions import Factor, deciding_factor, usage_factors
+from normlab.diagnose.dropped import Pair
+from normlab.diagnose.eager import places
+from normlab.diagnose.general import special_case, unrepeatable
+from normlab.diagnose.trials import Trials, is_clear
+
+KIND = Kind(
+    "miscompiled",
+    cause="The compiler changed what the program computes, though every launch is still there.",
+    remedy="Report it to PyTorch with the reproducer script, unless the target itself branches on being compiled.",
+)
+_STAGE_WORDS = {"dynamo": "Dynamo's tracing", "aot_eager": "AOTAutograd", "inductor": "Inductor"}
+_KEEP_OUT = "Keep the call out of the compiler, with torch.compiler.disable or torch.library.custom_op."
+
+
+def probes(mode: str, passing: set[Case], trials: Trials) -> list[Case]:
+    """Each costs a compile, so those that rarely hide one another share one. `passing` are right in eager."""
+    profile, cases = trials.profile, []
+    frozen = tuple(name for name in profile.trainable if name in profile.parameters)
+    strided = next((layout for layout in profile.layouts if layout.endswith(" sliced")), None)
+    for base in (trials.base.but(dtype=dtype) for dtype in trials.dtypes):
+        changes = [{"layout": strided}, {"frozen": frozen}]
+        changes += [{"parameter_dtype": "fp32"}] if base.dtype in SIXTEEN_BITS else []
+        combined = {
+            name: value for each in changes if base.but(**each) in passing for name, value in each.items()
+        }  # type: ignore[attr-defined]
+        mixed = base.but(**combined)
+        if (
+            base.but(parameter_dtype=mixed.usage.parameter_dtype, autocast=True) in passing
+            and base.dtype != "fp32"
+        ):
+            mixed = mixed.but(autocast=True)
+        cases += [base.but(sequence=SECOND_SHAPE), mixed, *[base.but(no_grad=True)] * base.backward]
+    return [case.but(mode=mode) for case in cases if case not in trials.bases]
+
+
+def spoiled_by_compiling(pair: Pair) -> tuple[str, ...]:
+    """The tensors that are right in eager, or far less wrong there."""
+    compiled, eager = pair
+    if not eager.ran:
+        return compiled.faulty
+    if not compiled.ran:
+        return () if eager.faulty else compiled.faulty
+    return tuple(
+        name for name in compiled.faulty if name not in eager.faulty or Trials.improved(compiled, eager, name)
+    )
+
+
+def newly_overwritten(pair: Pair) -> list[str]:
+    compiled, eager = pair
+    return [
+        name for name in compiled.evidence.overwritten if name not in eager.evidence.overwritten and eager.ran
+    ]
+
+
+def _is_spoiled(case: Case, trials: Trials) -> bool | None:
+    """None where the case gave no result."""
+    pair = trials.run(case), trials.run(case.in_eager())
+    if spoiled_by_compiling(pair) or newly_overwritten(pair):
+        return True
+    return False if pair[0].ran and not pair[0].having("raised") else None
+
+
+def _first_stage(case: Case, trials: Trials) -> str:
+    for stage in ("dynamo", "aot_eager"):
+        if case.mode == stage or _is_spoiled(case.but(mode=stage), trials):
+            return stage
+    return "inductor"
+
+
+def _cure(case: Case, stage: str, trials: Trials) -> str | None:
+    is_dynamic = case.mode == "dynamic" or (case.input.item or 1) > 1
+    tried = (name for name, cure in CURES.items() if stage in cure.stages and (is_dynamic or not cure.static))
+    return next((name for name in tried if _is_spoiled(case.but(cure=name), trials) is False), None)
+
+
+def condition_of(failure: Measurement, trials: Trials) -> Factor | None:
+    """For a compiled failure. Where the plain case fails too, no condition is needed."""
+    return deciding_factor(failure, usage_factors(failure.case), trials) if failure.faulty else None
+
+
+def _finding(pairs: list[Pair], factor: Factor | None, trials: Trials) -> Finding:
+    compiled, _ = pair = max(pairs, key=lambda each: (is_clear(each[0]), each[0].case.dtype == "fp32"))
+    case = compiled.case
+    changed = newly_overwritten(pair)
+    opening = symptom(compiled) if compiled.faulty else f"With {case}, the call changed {listed(changed)}."
+    if any(tensor.unrepeatable for tensor in compiled.tensors.values()) and not case.reference:
+        opening += " It differs from one call to the next."
+    stage = _first_stage(case, trials)
+    summary = f"{opening} It is right in eager, and no launch is missing. {places(compiled)}".strip()
+    summary += f" The first stage that goes wrong is {stage} ({_STAGE_WORDS[stage]})."
+    if factor:
+        summary += f" It needs {factor.condition}, and is gone without."
+        finding = Finding.of(special_case.KIND, summary, case, count=len(pairs))
+        return replace(finding, stage=stage, condition=f"{factor.condition}, when compiled")
+    cure = _cure(case, stage, trials)
+    summary += f" It is right with {cure}." if cure else " None of the changes that were tried cures it."
+    kind = replace(KIND, remedy=f"{CURES[cure].advice if cure else _KEEP_OUT} {KIND.remedy}")
+    return replace(Finding.of(kind, summary, case, count=len(pairs)), stage=stage)
+
+
+def miscompiled(pairs: list[Pair], eager_kinds: set[str], trials: Trials) -> list[Finding]:
+    """`eager_kinds` are the faults found without compiling."""
+    by_factor: dict[str, tuple[Factor | None, list[Pair]]] = {}
+    for pair in pairs:
+        compiled = pair[0]
+        if dropped.dropped_kernels(*pair) or not (spoiled_by_compiling(pair) or newly_overwritten(pair)):
+            continue
+        # An eager fault near the limit may cross it only when compiled, and one that varies may do anything.
+        is_same_fault = eager_kinds and compiled.faulty and not is_clear(compiled)
+        loses_launch = "stream-ignored" in eager_kinds and compiled.case.mode in (
+            "reduce-overhead",
+            "max-autotune",
+        )
+        if is_same_fault or loses_launch or unrepeatable.KIND.name in eager_kinds:
+            continue
+        factor = None if "" in by_factor else condition_of(compiled, trials)
+        by_factor.setdefault(factor.name if factor else "", (factor, []))[1].append(pair)
+    return [_finding(group, factor, trials) for factor, group in by_factor.values()]

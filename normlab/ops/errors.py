@@ -1,0 +1,75 @@
+"""Reads an exception from the user's code: its words, its place, and whether the machine is to blame."""
+
+import errno
+import re
+import traceback
+from collections.abc import Iterator
+
+import torch
+
+from normlab.core.errors import HostError
+from normlab.core.privacy import public_path, scrub
+
+_NOT_THE_USERS = re.compile(
+    r"/normlab/(worker|ops|compare)/|/torch/|/triton/|/numpy/|/importlib/|contextlib\.py|torchinductor"
+    r"|^<(frozen|string|eval_with_key|unknown)"
+)
+_HOST_ERRNOS = (
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EFBIG,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENOMEM,
+    errno.EROFS,
+)
+_HOST_WORDS = re.compile(
+    r"No space left on device|Disk quota exceeded|File size limit exceeded|File too large|Too many open files"
+    r"|Read-only file system|No working C\+\+ compiler|Failed to find C compiler|Python\.h: No such file"
+    r"|can't allocate memory|CUDA error: out of memory"
+)
+
+
+def chain(error: BaseException) -> Iterator[BaseException]:
+    """The exception, and then what it was raised from, inward."""
+    link: BaseException | None = error
+    for _ in range(20):  # a chain can be a loop
+        if link is None:
+            return
+        yield link
+        link = getattr(link, "inner_exception", None) or link.__cause__ or link.__context__
+
+
+def user_frame(error: BaseException) -> traceback.FrameSummary | None:
+    """The innermost place in the user's own code."""
+    frames = [*traceback.extract_tb(error.__traceback__), *(getattr(error, "real_stack", None) or [])]
+    own = [frame for frame in frames if not _NOT_THE_USERS.search(frame.filename)]
+    return own[-1] if own else None
+
+
+def place_of(error: BaseException) -> str | None:
+    frame = user_frame(error)
+    return f"{public_path(frame.filename)}:{frame.lineno}" if frame else None
+
+
+def error_text(error: BaseException) -> str:
+    """In a line or two, with the user's own line."""
+    frame, place = user_frame(error), place_of(error)
+    while getattr(error, "src", None) and error.__cause__:  # Triton wraps the error in a listing
+        error = error.__cause__
+    text = getattr(error, "error_message", None) or str(error)
+    message = " ".join(text[:2000].strip().partition("\n\n")[0].splitlines()[:3])
+    described = scrub(f"{type(error).__name__}: {message}" if message else type(error).__name__)[:400]
+    line = f", `{scrub(frame.line)[:120]}`" if frame and frame.line else ""
+    return f"{described} (at {place}{line})" if place else described
+
+
+def raise_if_host(error: BaseException) -> None:
+    for link in chain(error):
+        is_hosts = isinstance(link, OSError) and (link.errno in _HOST_ERRNOS or user_frame(link) is None)
+        words = _HOST_WORDS.search(str(link))
+        if is_hosts or words or isinstance(link, torch.OutOfMemoryError):
+            cause = words[0] if words else error_text(link)
+            raise HostError(
+                f"this machine broke the run, which says nothing of the target: {cause}"
+            ) from None

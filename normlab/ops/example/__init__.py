@@ -1,0 +1,1 @@
+"""The op that a user defines with a reference and an example."""

@@ -1,0 +1,272 @@
+"""A user's reference and example, as an Op."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from normlab.compare.estimate import Estimate
+from normlab.compare.tensors import coarsest, dtype_name, malformed, same_bits, torch_dtype
+from normlab.core.cases import Case, Recipe, Usage
+from normlab.core.finding import listed
+from normlab.core.measurement import Comparison, Reason
+from normlab.core.profile import Profile, ScriptParts
+from normlab.ops import precision
+from normlab.ops.callables import as_function, signature_of, untried
+from normlab.ops.example import arguments, state
+from normlab.ops.example.subject import Subject
+from normlab.ops.example.truth import Truth
+from normlab.ops.op import Arguments, Malformed, Op, Tensors
+from normlab.ops.operands import copies, layouts_for
+from normlab.ops.source import rendered, source_of
+
+MOST_VARIED_OPERANDS = 8  # how many get probes of their own
+KEPT_TRUTHS = 2
+_truths: OrderedDict[Case, Truth] = OrderedDict()
+
+
+class ExampleOp(Op):
+    def __init__(self, subject: Subject, case: Case, device: str) -> None:
+        self.subject, self.case, self.device = subject, case, device
+        self.function = as_function(subject.target)
+        self.example = subject.examples[(case.input.item or 1) - 1]
+        self._given = self.example.tensors | subject.state
+        owned = [name for name, tensor in self._given.items() if isinstance(tensor, torch.nn.Parameter)]
+        self._declared_parameters = owned
+        self._truth = self._cached_truth()
+        self.written, self.returned = self._truth.written, self._truth.returned
+        self.multiplies_in_tf32 = self._truth.multiplies_in_tf32
+        self.parameters = tuple(
+            name for name in dict.fromkeys(owned + self._weights) if name not in self.written
+        )
+        self.gradient_names = {name: f"{name}.grad" for name in self._truth.trainable}
+        self.upstream_names = {name: f"{name}.grad" for name in self._truth.differentiable}
+
+    @cached_property
+    def _main(self) -> torch.Tensor | None:
+        return arguments.main_tensor(self.example.tensors, self.subject.state)
+
+    @cached_property
+    def _weights(self) -> list[str]:
+        """What a model would keep in fp32 under mixed precision: its parameters, or else the vectors."""
+        floating = {name: tensor for name, tensor in self._given.items() if dtype_name(tensor.dtype)}
+        has_rows = self._main is not None and self._main.ndim > 1
+        vectors = [name for name, tensor in floating.items() if has_rows and tensor.ndim == 1]
+        return [name for name in self._declared_parameters if name in floating] or vectors
+
+    @cached_property
+    def _dtypes(self) -> dict[str, torch.dtype]:
+        """Tensors of the example's main dtype take the case's. Any others keep theirs."""
+        main = self._main.dtype if self._main is not None else None
+        dtypes = {
+            name: torch_dtype(self.case.dtype) if tensor.dtype == main else tensor.dtype
+            for name, tensor in self._given.items()
+        }
+        if self.case.usage.parameter_dtype:
+            dtypes |= dict.fromkeys(self._weights, torch_dtype(self.case.usage.parameter_dtype))
+        return dtypes
+
+    @cached_property
+    def operands(self) -> Tensors:  # type: ignore[override]
+        # An example that is wholly on the CPU is meant for whichever device there is.
+        is_portable = all(tensor.device.type == "cpu" for tensor in self._given.values())
+        given = {name: tensor.detach() for name, tensor in self._given.items()}
+        rounded_to = self.case.input.rounded_to
+
+        def converted(name: str, storage: torch.Tensor) -> torch.Tensor:
+            if rounded_to and self._dtypes[name] == torch_dtype(self.case.dtype):
+                storage = storage.to(torch_dtype(rounded_to))
+            return storage.to(self._dtypes[name])
+
+        return copies(given, converted, self.device if is_portable else None)
+
+    @property
+    def upstream(self) -> Tensors:
+        return {name: self._truth.upstream[output] for output, name in self.upstream_names.items()}
+
+    @property
+    def _requires_gradients(self) -> bool:
+        return any(tensor.requires_grad for tensor in self.example.tensors.values())
+
+    def _trainable(self, written: tuple[str, ...]) -> list[str]:
+        floating = [name for name, tensor in self.example.tensors.items() if dtype_name(tensor.dtype)]
+        by_default = [] if self._requires_gradients else [name for name in floating if name not in written]
+        return [name for name, tensor in self._given.items() if tensor.requires_grad or name in by_default]
+
+    def _call_reference(self, tensors: Tensors) -> Tensors:
+        subject = self.subject
+        reads_module = subject.state and not subject.reference_paths
+        with state.holding(subject.reference, subject.reference_paths, tensors):
+            args, kwargs = self.example.arguments(tensors)
+            with state.Substituting(subject.state, tensors) if reads_module else nullcontext():
+                return arguments.result_tensors(as_function(subject.reference)(*args, **kwargs))
+
+    def _cached_truth(self) -> Truth:
+        """One serves every mode, layout and way of calling."""
+        case, usage = self.case, self.case.usage
+        kept = Usage(parameter_dtype=usage.parameter_dtype, autocast=usage.autocast, through=usage.through)
+        key = case.but(
+            mode="eager", memory="poison", repeat=True, fresh=False, autotune=True, layout=None, usage=kept
+        )
+        if key not in _truths:
+            while len(_truths) >= KEPT_TRUTHS:
+                _truths.popitem(last=False)
+            _truths[key] = Truth(self._call_reference, self.operands, self._trainable, case, self.device)
+        _truths.move_to_end(key)
+        return _truths[key]
+
+    @contextmanager
+    def bound(self, tensors: Tensors) -> Iterator[Arguments]:
+        with state.holding(self.subject.target, self.subject.target_paths, tensors):
+            yield self.example.arguments(tensors)
+
+    def outputs(self, result: Any) -> tuple[Tensors, Tensors]:
+        got, names = arguments.result_tensors(result), self._truth.output_names
+        if not names:  # the reference only writes its arguments
+            return {}, {f"result{path}": tensor for path, tensor in got.items()}
+        if len(got) != len(names):
+            raise Malformed(f"it returns {len(got)} tensors, and the reference returns {len(names)}")
+        if got.keys() == names.keys():
+            return {names[path]: got[path] for path in names}, {}
+        if len(got) > 1 and all(not path[1:2].isdigit() for path in (*got, *names)):
+            raise Malformed(f"it returns {listed(got)}, and the reference returns {listed(names)}")
+        return dict(zip(names.values(), got.values(), strict=True)), {}
+
+    def _like(self, name: str) -> torch.Tensor:
+        return (
+            self._truth.likes[name]
+            if name in self._truth.likes
+            else self.operands[name.removesuffix(".grad")]
+        )
+
+    def _precision(self, name: str, got: torch.Tensor) -> torch.dtype:
+        """A result is held to the dtype that the reference gives it, unless less can be expected."""
+        like, usage = self._like(name), self.case.usage
+        if not dtype_name(like.dtype):
+            return like.dtype
+        dtypes = [like.dtype]
+        if (
+            name not in self._truth.likes
+        ):  # a gradient is no more exact than the outputs that it comes through
+            dtypes += [self._truth.likes[output].dtype for output in self.upstream_names]
+        narrowest = self._truth.narrowest
+        if usage.autocast or usage.parameter_dtype or got.dtype == narrowest:
+            dtypes.append(narrowest)
+        return coarsest(*dtypes)
+
+    def _estimate(self, name: str) -> Estimate | None:
+        """An argument that the reference does not use has a gradient of 0. For a parameter, that is unknown."""
+        if name in self._truth.estimates:
+            return self._truth.estimates[name]
+        is_state = name.removesuffix(".grad") in self.subject.state and not self.subject.reference_paths
+        if self._truth.no_gradients or is_state:
+            return None
+        return Estimate(torch.zeros_like(self._like(name), dtype=torch.float64))
+
+    def needs(self, gradient: str) -> bool:
+        estimate = self._estimate(gradient)
+        return estimate is not None and bool(estimate.true.any())
+
+    def _compare_one(self, name: str, got: torch.Tensor, tf32: bool) -> Comparison:
+        like, estimate = self._like(name), self._estimate(name)
+        if estimate is None:
+            return Comparison(
+                "skipped", self._truth.no_gradients or "the reference does not use this parameter"
+            )
+        dtype = self._precision(name, got)
+        got = got.to(like.device) if not got.ndim else got  # it may have been a Python number
+        if problem := malformed(got, like, dtype):
+            return Comparison("wrong", problem, reason=Reason.MALFORMED)
+        strict = estimate.compare(got, dtype)
+        if strict.verdict == "wrong" and tf32 and dtype == torch.float32:
+            lenient = estimate.compare(got, dtype, tf32=True)
+            return replace(lenient, reason=Reason.TF32) if lenient.verdict == "ok" else lenient
+        return strict
+
+    def compare(self, results: Tensors, tf32: bool = False) -> dict[str, Comparison]:
+        return {name: self._compare_one(name, got, tf32) for name, got in results.items()}
+
+    def gaps(self, results: Tensors) -> list[str]:
+        likes = {name: like for name, like in self._truth.likes.items() if name in results}
+        gaps = [
+            f"The target gives {name} in {results[name].dtype} and the reference in {like.dtype}, so it was held "
+            "to the coarser of the two."
+            for name, like in likes.items()
+            if like.is_floating_point() and results[name].element_size() < like.element_size()
+        ]
+        return gaps + [
+            f"The example's {name} already holds what the reference writes to it, so a lost write would pass."
+            for name in self.written
+            if same_bits(self._truth.likes[name], self.operands[name])
+        ]
+
+    def truth(self) -> Tensors:
+        return {name: estimate.true for name, estimate in self._truth.estimates.items()}
+
+    def earlier(self) -> list[Op]:
+        usage = Usage(parameter_dtype=self.case.usage.parameter_dtype, no_grad=self.case.usage.no_grad)
+        plain = self.case.but(usage=usage, autocast=self.case.usage.autocast)
+        cases = self.subject.cases(plain)[: (self.case.input.item or 1) - 1]
+        is_cast = self._main is not None and dtype_name(self._main.dtype) != self.case.dtype
+        cases = [case.but(dtype=self.case.dtype) if is_cast else case for case in cases]
+        return [ExampleOp(self.subject, case, self.device) for case in cases]
+
+    def _layouts(self) -> list[str]:
+        """Only of tensors that share no storage, since a new layout would end the sharing."""
+        storages = [tensor.untyped_storage().data_ptr() for tensor in self.operands.values()]
+        alone = {
+            name: tensor
+            for (name, tensor), storage in zip(self.operands.items(), storages, strict=True)
+            if storages.count(storage) == 1
+        }
+        by_size = sorted(alone.items(), key=lambda pair: -pair[1].numel())[:MOST_VARIED_OPERANDS]
+        upstream = list(self.upstream.items())[:MOST_VARIED_OPERANDS] if self.gradient_names else []
+        return [layout for name, tensor in by_size + upstream for layout in layouts_for(name, tensor)]
+
+    def profile(self) -> Profile:
+        signature = signature_of(self.subject.target)
+        given = arguments.refuse_misfit(signature, self.example.arguments(self._given), "target")
+        gaps = [*self.example.gaps, *untried(signature.parameters.values() if signature else (), given)]
+        if len(self.operands) > MOST_VARIED_OPERANDS:
+            gaps.append(f"Only {MOST_VARIED_OPERANDS} of the {len(self.operands)} input tensors were varied.")
+        return Profile(
+            call=f"{self.case.name.rpartition(':')[2]}({self.example.written_out()})",
+            detectors="",
+            trainable=tuple(self.gradient_names)[:MOST_VARIED_OPERANDS],
+            parameters=tuple(name for name in self._weights if name not in self.written),
+            differentiable_outputs=tuple(self.upstream_names),
+            layouts=tuple(self._layouts()),
+            # The sizes and values stay as given: nothing says which others the kernel is meant to take.
+            bases=(self.case.but(input=Recipe(item=self.case.input.item)),),
+            variations=(),
+            smaller=(),
+            ragged=(self.case,),
+            gaps=tuple(gaps),
+            requires_gradients=self._requires_gradients,
+        )
+
+    def script_parts(self) -> ScriptParts:
+        subject = self.subject
+        helpers = [precision.Widening, precision.computing_in, arguments.listed_examples]
+        helpers += [arguments.as_arguments, arguments.result_tensors]
+        helpers += [state.state_of, state.holding, state.Substituting] if subject.state else []
+        source = rendered(
+            Path(__file__).with_name("script.py.j2"),
+            op=self,
+            subject=subject,
+            helpers=source_of(*helpers),
+            dtypes={name: str(dtype) for name, dtype in self._dtypes.items()},
+            is_portable=all(tensor.device.type == "cpu" for tensor in self._given.values()),
+            earlier=[each.example.slots for each in self.earlier() if isinstance(each, ExampleOp)],
+            truth=self._truth,
+            is_class=inspect.isclass,
+        )
+        exact = {name: true.to(self._like(name).dtype) for name, true in self.truth().items()}
+        limits = {name: each.limit_rms or 0.0 for name, each in self.compare(exact).items()}
+        return ScriptParts(source, self.gradient_names, self.upstream_names, self.parameters, limits)

@@ -1,0 +1,139 @@
+"""LayerNorm or RMSNorm, as an Op."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from normlab.compare.tally import Expected, Tally
+from normlab.compare.tensors import as_rows, coarsest, malformed, row_chunks, torch_dtype
+from normlab.core.cases import DTYPES, SECOND_SHAPE, Case, Recipe
+from normlab.core.measurement import Comparison, Reason
+from normlab.core.privacy import public_path
+from normlab.core.profile import Profile, ScriptParts
+from normlab.ops.norm import formula, variations, varied
+from normlab.ops.norm.binding import Binding
+from normlab.ops.norm.bounds import add_up, by_formula, expected_for, with_summation_slack
+from normlab.ops.norm.inputs import make_inputs
+from normlab.ops.op import Arguments, Malformed, Op, Tensors
+from normlab.ops.source import rendered, source_of
+
+_GRADIENTS = {"x": "dx", "weight": "dw", "bias": "db"}
+_SHAPED_LIKE = {"y": "x", "dx": "x", "dw": "weight", "db": "bias"}
+
+
+class NormOp(Op):
+    def __init__(self, binding: Binding, case: Case, device: str) -> None:
+        self.binding, self.case, self.device = binding, case, device
+        self.function = binding.function
+        self.parameters = binding.parameters
+        self.gradient_names = {name: _GRADIENTS[name] for name in ("x", *binding.parameters)}
+        self.upstream_names = {"y": "dy"}
+
+    @cached_property
+    def _inputs(self) -> Tensors:
+        inputs = make_inputs(self.case, self.device)
+        # A target without a weight or a bias is judged as one with weight 1 or bias 0.
+        for name, neutral in (("weight", 1), ("bias", 0)):
+            if name not in self.binding.parameters:
+                inputs[name].fill_(neutral)
+        return inputs
+
+    @property
+    def operands(self) -> Tensors:
+        return {name: self._inputs[name] for name in _GRADIENTS}
+
+    @property
+    def upstream(self) -> Tensors:
+        return {"dy": self._inputs["dy"]}
+
+    def bound(self, tensors: Tensors) -> AbstractContextManager[Arguments]:
+        return nullcontext(self.binding.arguments(tensors))
+
+    def outputs(self, result: Any) -> tuple[Tensors, Tensors]:
+        y, *others = result if isinstance(result, tuple | list) and result else [result]
+        if not isinstance(y, torch.Tensor):
+            raise Malformed(f"it returned a {type(y).__name__}, not a tensor")
+        numbered = enumerate(others, 1)
+        return {"y": y}, {f"y[{index}]": each for index, each in numbered if isinstance(each, torch.Tensor)}
+
+    def _block(self, rows: slice) -> Tensors:
+        return self._inputs | {name: as_rows(self._inputs[name])[rows] for name in ("x", "dy")}
+
+    def _precision(self, name: str) -> torch.dtype:
+        """A result that is wider than x need be no more exact than x."""
+        computed_in = self.case.autocast_dtype if self.case.usage.autocast else self.case.dtype
+        return coarsest(torch_dtype(computed_in), self._inputs[_SHAPED_LIKE[name]].dtype)
+
+    def compare(self, results: Tensors, tf32: bool = False) -> dict[str, Comparison]:
+        problems = {
+            name: malformed(got, self._inputs[_SHAPED_LIKE[name]], self._precision(name))
+            for name, got in results.items()
+        }
+        flat = {name: as_rows(got) for name, got in results.items() if not problems[name]}
+        tallies = {
+            name: Tally(self._precision(name), results[name].shape, flat[name].device) for name in flat
+        }
+        totals: dict[str, Expected] = {}
+        for rows in row_chunks(self.case.rows, self.case.width):
+            expected = expected_for(self._block(rows), self.case)
+            for name, tally in tallies.items():
+                if _SHAPED_LIKE[name] == "x":
+                    tally.add(flat[name][rows], expected[name], rows.start)
+                else:
+                    totals[name] = add_up(totals.get(name), expected[name])
+        for name, total in totals.items():
+            tallies[name].add(flat[name], with_summation_slack(total, self.case.rows))
+        return {
+            name: Comparison("wrong", problem, reason=Reason.MALFORMED)
+            if problem
+            else tallies[name].comparison()
+            for name, problem in problems.items()
+        }
+
+    def truth(self) -> Tensors:
+        return by_formula(self._inputs, self.case)
+
+    def earlier(self) -> list[Op]:
+        if self.case.usage.sequence != SECOND_SHAPE:
+            return []
+        other_sizes = tuple(size + 3 for size in self.case.shape[:-1])
+        return [NormOp(self.binding, self.case.but(shape=(*other_sizes, self.case.width)), self.device)]
+
+    def profile(self) -> Profile:
+        held = ("x", *self.parameters, *["dy"] * self.case.backward)
+        layouts = variations.LAYOUTS + variations.GRADIENT_LAYOUTS
+        return Profile(
+            call=self.binding.call,
+            detectors="norm",
+            trainable=tuple(self.gradient_names),
+            parameters=self.parameters,
+            differentiable_outputs=("y",),
+            layouts=tuple(layout for layout in layouts if layout.split()[0] in held),
+            bases=variations.bases(self.case),
+            variations=variations.variations(self.case),
+            smaller=variations.smaller(self.case),
+            ragged=variations.ragged(self.case),
+            tiny=self.case.but(shape=(2, 8), input=Recipe(layout=self.case.input.layout)),
+            gaps=tuple(self.binding.gaps),
+            is_recognised=self.binding.takes_eps or len(self.parameters) == 2,
+        )
+
+    def script_parts(self) -> ScriptParts:
+        steps = [varied.stored_as, varied.varied_steps] if self.case.formula else [formula.statistics]
+        source = rendered(
+            Path(__file__).with_name("script.py.j2"),
+            case=self.case,
+            recipe=self.case.input,
+            dtypes=DTYPES,
+            file=public_path(self.case.input.file or ""),
+            binding=self.binding,
+            variant=vars(self.case.formula) if self.case.formula else None,
+            formula=source_of(formula.moments, *steps, formula.normalise),
+        )
+        # A limit depends on the input alone, so any result of the right form gives it.
+        zeros = {name: torch.zeros_like(self._inputs[like]) for name, like in _SHAPED_LIKE.items()}
+        limits = {name: each.limit_rms or 0.0 for name, each in self.compare(zeros).items()}
+        return ScriptParts(source, self.gradient_names, self.upstream_names, self.parameters, limits)

@@ -1,0 +1,77 @@
+"""What every op provides. Calling, measuring and the general detectors know nothing else about one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from normlab.core.cases import Case
+from normlab.core.measurement import Comparison
+from normlab.core.profile import Profile, ScriptParts
+
+Tensors = dict[str, torch.Tensor]
+Arguments = tuple[list[Any], dict[str, Any]]
+
+
+class Malformed(Exception):
+    """The target's result does not have the form that the op asks for."""
+
+
+class Op(ABC):
+    """One case of one target: its named inputs, how to call it, and what it should give."""
+
+    case: Case
+    device: str
+    function: Callable[..., Any]  # what gets compiled
+    gradient_names: dict[str, str]  # for each operand whose gradient is judged
+    upstream_names: dict[str, str]  # for each result that receives a gradient
+    parameters: tuple[str, ...]  # the operands that a model would own
+    written: tuple[str, ...] = ()  # the operands that the reference writes
+    returned: tuple[str, ...] = ()  # those of them that it also returns
+    multiplies_in_tf32: bool = False  # torch's own settings let the reference do so
+
+    @property
+    @abstractmethod
+    def operands(self) -> Tensors:
+        """The inputs. A call gets copies of them."""
+
+    @property
+    @abstractmethod
+    def upstream(self) -> Tensors:
+        """The gradients that backward starts from, by their own names."""
+
+    @abstractmethod
+    def bound(self, tensors: Tensors) -> AbstractContextManager[Arguments]:
+        """The arguments for `function`. Within the block, a module holds its share of the tensors."""
+
+    @abstractmethod
+    def outputs(self, result: Any) -> tuple[Tensors, Tensors]:
+        """Names what the target returned: the tensors to judge, and any others. May raise Malformed."""
+
+    @abstractmethod
+    def compare(self, results: Tensors, tf32: bool = False) -> dict[str, Comparison]:
+        """Each result against the truth. With `tf32`, products need only be as exact as that."""
+
+    @abstractmethod
+    def truth(self) -> Tensors:
+        """Every true result, whole and in float64."""
+
+    @abstractmethod
+    def earlier(self) -> list["Op"]:
+        """The calls that go through the same compiled function before this one."""
+
+    @abstractmethod
+    def profile(self) -> Profile: ...
+
+    @abstractmethod
+    def script_parts(self) -> ScriptParts: ...
+
+    def needs(self, gradient: str) -> bool:
+        """Whether it matters if this gradient does not come back."""
+        return True
+
+    def gaps(self, results: Tensors) -> list[str]:
+        """What the comparison of these results leaves out."""
+        return []

@@ -1,0 +1,91 @@
+"""Copies of operands, as a call receives them. Reproducer scripts carry the source of these functions."""
+
+from collections.abc import Callable
+
+import torch
+
+
+def copies(
+    tensors: dict[str, torch.Tensor],
+    change: Callable[[str, torch.Tensor], torch.Tensor] | None = None,
+    device: str | None = None,
+) -> dict[str, torch.Tensor]:
+    """With the same strides, offsets and shared storage. `change` maps a floating storage to another."""
+    storages, copied = {}, {}
+    for name, tensor in tensors.items():
+        storage = tensor.untyped_storage()
+        key = storage.data_ptr() or name, tensor.dtype
+        if key not in storages:
+            flat = tensor.new_empty(0).set_(storage)
+            flat = change(name, flat) if change and flat.is_floating_point() else flat
+            storages[key] = flat.to(device or flat.device, copy=True)
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        copied[name] = storages[key].new_empty(0).set_(storages[key].untyped_storage(), *layout)
+    return copied
+
+
+def laid_out(tensor: torch.Tensor, layout: str) -> torch.Tensor:
+    """The same values in a view. Its storage is large enough for a dense read to stay in bounds."""
+    if layout == "expanded":  # of a tensor of ones
+        return torch.eye(1, tensor.numel(), device=tensor.device, dtype=tensor.dtype)[0, 0].expand(
+            tensor.shape
+        )
+    if layout == "offset":
+        return tensor.new_zeros(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+    if layout == "odd-strided":  # is_contiguous() ignores the stride of a dimension of size 1
+        dense = tensor.contiguous()
+        strides = [
+            3 if size == 1 else stride for size, stride in zip(dense.shape, dense.stride(), strict=True)
+        ]
+        return dense.as_strided(dense.shape, strides)
+    if layout in ("transposed", "permuted"):
+        other = -1 if layout == "transposed" else 1
+        return tensor.transpose(0, other).contiguous().transpose(0, other)
+    width = tensor.shape[-1]
+    storage = tensor.new_zeros(*tensor.shape[:-1], 2 * width)
+    return (storage[..., :width] if layout == "sliced" else storage[..., ::2]).copy_(tensor)
+
+
+class Activation(torch.autograd.Function):
+    """Makes a leaf look like the result of an earlier layer, which a kernel may write in place."""
+
+    @staticmethod
+    def forward(ctx: object, leaf: torch.Tensor) -> torch.Tensor:
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: object, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+def as_in_a_model(
+    tensors: dict[str, torch.Tensor], trainable: list[str], parameters: list[str]
+) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    """The tensors to pass, and the leaves that their gradients arrive at."""
+    passed, leaves = dict(tensors), {}
+    for name, tensor in tensors.items():
+        if name in parameters:
+            passed[name] = leaves[name] = torch.nn.Parameter(tensor, requires_grad=name in trainable)
+        elif name in trainable:
+            leaves[name] = tensor.detach().requires_grad_()
+            passed[name] = Activation.apply(leaves[name])
+    return passed, {name: leaves[name] for name in trainable}
+
+
+def other_values(name: str, storage: torch.Tensor) -> torch.Tensor:
+    """For a call that only disturbs the one that is judged. Signs stay, so a logarithm still has its domain."""
+    return (storage.float().roll(1) / 2).to(storage.dtype)
+
+
+def layouts_for(name: str, tensor: torch.Tensor) -> list[str]:
+    """The ways in which this tensor could lie in memory besides densely."""
+    long = [size > 1 for size in tensor.shape]
+    possible = {
+        "transposed": len(long) > 1 and long[0] and long[-1],
+        "sliced": any(long[:-1]),
+        "stepped": any(long),
+        "permuted": len(long) > 2 and long[0] and long[1],
+        "offset": any(long),
+        "odd-strided": any(long) and not all(long),
+    }
+    return [f"{name} {layout}" for layout, applies in possible.items() if applies]

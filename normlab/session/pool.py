@@ -1,0 +1,93 @@
+"""The workers of one session. The first takes every single job, and others join for a batch that is slow."""
+
+import os
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterator
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from normlab.core.errors import HostError
+from normlab.session.process import Worker, worker_environment
+from normlab.worker.jobs import Environment, Job, Reply
+
+START_SECONDS = 300.0
+PATIENCE_SECONDS = 2.0  # a worker takes longer than this to start, so a quicker batch gains nothing from one
+MOST_WORKERS = 6
+
+
+def _worker_limit() -> int:
+    return int(os.environ.get("NORMLAB_WORKERS") or min(MOST_WORKERS, len(os.sched_getaffinity(0))))
+
+
+class Pool:
+    def __init__(self, python: str, inherit_path: bool) -> None:
+        self._python, self._inherit_path = python, inherit_path
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._workers: list[Worker] = []
+        self.liger_folders: dict[str, str | None] = {}
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.stop()
+        if self._folder:
+            self._folder.cleanup()
+        self._workers, self._folder = [], None
+
+    def _start_worker(self) -> None:
+        self._folder = self._folder or tempfile.TemporaryDirectory(
+            prefix="normlab-", ignore_cleanup_errors=True
+        )
+        worker = Worker(self._python, worker_environment(Path(self._folder.name), self._inherit_path))
+        worker.send(Environment(), {}, START_SECONDS)  # it is ready once it has answered
+        self._workers.append(worker)
+
+    def _has_room_on_disk(self) -> None:
+        """A full disk breaks a compile in many ways, and not all of them say so."""
+        assert self._folder is not None
+        try:
+            with tempfile.TemporaryFile(dir=self._folder.name, buffering=0) as file:
+                file.write(bytes(2**19))
+                file.write(bytes(2**19))
+        except OSError as error:
+            raise HostError(
+                f"this machine broke the run: its temporary folder gives “{error.strerror}”"
+            ) from None
+
+    def run(self, jobs: dict[Job[Any], float], together: bool) -> Iterator[tuple[Job[Any], Reply, str]]:
+        """Each job, as it ends, with its reply and what it printed. The values are time limits in seconds."""
+        waiting, running = deque(jobs), set[Worker]()
+        busy_since = None
+        try:
+            while waiting or running:
+                self._workers = [worker for worker in self._workers if worker.alive or worker.job]
+                is_slow = (
+                    together and busy_since is not None and time.monotonic() > busy_since + PATIENCE_SECONDS
+                )
+                wanted = min(_worker_limit(), len(waiting) + len(running)) if is_slow else 1
+                while len(self._workers) < wanted:
+                    self._start_worker()
+                for worker in self._workers if together else self._workers[:1]:
+                    if waiting and worker.job is None:
+                        job = waiting.popleft()
+                        worker.send(job, self.liger_folders, jobs[job])
+                        running.add(worker)
+                        busy_since = busy_since or time.monotonic()
+                busy = [worker for worker in self._workers if worker.job]
+                wait([handle for worker in busy for handle in worker.handles], timeout=0.5)
+                for worker in busy:
+                    asked, reply = worker.job, worker.poll()
+                    if asked is None or reply is None:
+                        continue
+                    if worker in running:
+                        running.remove(worker)
+                        self._has_room_on_disk()
+                        yield asked, reply, worker.printed
+                    elif reply.error:
+                        raise HostError(f"the worker cannot start: {reply.error}")
+        finally:  # after Ctrl-C or an error, these are still busy
+            for worker in running:
+                worker.stop()
+                worker.job = None

@@ -1,0 +1,99 @@
+"""Judging cases that the caller has chosen, and looking closer at them."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from normlab.core.cases import SIXTEEN_BITS, Case, Recipe
+from normlab.core.errors import UsageError
+from normlab.core.measurement import Measurement
+from normlab.core.profile import Layer
+from normlab.diagnose.compiling import compiler_findings
+from normlab.diagnose.investigation import pairs_of
+from normlab.params.parameters import parse
+from normlab.session.session import DEFAULT_TIMEOUT, shared_session
+from normlab.show.progress import progress
+from normlab.show.results import Results
+from normlab.worker.jobs import Difference, ListLayers, Train
+
+DIFFERENCE_COLUMNS = ("max_diff", "mean_diff", "differing", "at_value", "spacing")
+
+
+def environment() -> dict[str, Any]:
+    """The device and the versions that cases run on."""
+    session = shared_session()
+    liger = {"liger": session.liger_versions["liger"]} if "liger" in session.liger_versions else {}
+    return session.environment | liger
+
+
+def judge(chosen: Iterable[Case], timeout: float = DEFAULT_TIMEOUT) -> Results:
+    """Judges each case, and reads the compiler's evidence. A case that has run before is not run again."""
+    session, chosen = shared_session(), list(dict.fromkeys(chosen))
+    with session.time_limit(parse("timeout", timeout)):
+        session.prepare(chosen)
+        measurements = [session.measure(case) for case in progress(chosen, "cases", unit="case")]
+        pairs = pairs_of(session, measurements)
+    targets = dict.fromkeys(case.target for case in chosen)
+    by_target = ([pair for pair in pairs if pair[0].case.target == target] for target in targets)
+    return Results(
+        measurements, [found for own in by_target for found in compiler_findings(own)], environment()
+    )
+
+
+def on_layer(case: Case, file: str, layer: Layer) -> Case:
+    case = case.but(input=Recipe(file=file, layer=layer.name), shape=layer.shape, eps=layer.eps or case.eps)
+    keeps_master_weights = layer.parameter_dtype == "fp32" and case.dtype in SIXTEEN_BITS
+    if not case.usage.parameter_dtype and (keeps_master_weights or case.dtype == layer.dtype):
+        return case.but(parameter_dtype=layer.parameter_dtype)
+    return case
+
+
+def captured(chosen: Iterable[Case], input_file: Any, layer: str | None = None) -> list[Case]:
+    """Each case on each layer of a file of activations, with that layer's shape, eps and parameter dtype."""
+    file = parse("input_file", input_file)
+    layers = shared_session().ask(ListLayers(file, parse("layer", layer)))
+    return [on_layer(case, file, each) for case in chosen for each in layers]
+
+
+def tensors(case: Case | Measurement) -> dict[str, Any]:
+    """A case's inputs and results as CPU tensors, and `y_reference` and so on in float64."""
+    import torch
+
+    case = case.case if isinstance(case, Measurement) else case
+    shared_session().prepare([case])
+    arrays = shared_session().tensors(case)
+    return {
+        name: torch.from_numpy(array.values).to(getattr(torch, array.dtype)) for name, array in arrays.items()
+    }
+
+
+def differences(named: dict[str, Case]) -> pd.DataFrame:
+    """The largest and the mean difference in the output, for each pair of cases. NaN where one gave none."""
+    session, chosen = shared_session(), list(named.values())
+    if len({replace(case, target="", mode="eager", eps=0, memory="poison") for case in chosen}) > 1:
+        raise UsageError("cases can be compared only if they have the same dtype, shape, input and seed")
+    session.prepare(chosen)
+    rows = []
+    for first, second in itertools.combinations(named, 2):
+        pair = named[first], named[second]
+        has_both = all(session.measure(case).first.elements for case in pair)
+        figures = session.ask(Difference(*map(session.measure_job, pair))) if has_both else {}
+        rows.append({"dtype": chosen[0].dtype, "pair": f"{second} vs {first}"} | figures)
+    return pd.DataFrame(rows, columns=["dtype", "pair", *DIFFERENCE_COLUMNS])
+
+
+def train(chosen: Iterable[Case], steps: int = 40) -> pd.DataFrame:
+    """The loss at each step of a small model built around each case's target."""
+    session, chosen = shared_session(), list(chosen)
+    session.prepare(chosen)
+    rows = [
+        {"target": case.name, "mode": case.mode, "step": step, "loss": loss}
+        for case in progress(chosen, "training", unit="model")
+        for step, loss in enumerate(session.remembered(Train(case, parse("steps", steps))))
+    ]
+    losses = pd.DataFrame(rows)
+    losses.attrs["environment"] = environment()
+    return losses

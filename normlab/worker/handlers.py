@@ -1,0 +1,164 @@
+"""Does each job, inside the worker."""
+
+import os
+import platform
+import shutil
+from collections import OrderedDict
+from functools import singledispatchmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from normlab.compare.tensors import pieces, spacing
+from normlab.core.cases import Case
+from normlab.core.errors import NotApplicable, UsageError
+from normlab.core.measurement import Measurement, Reason
+from normlab.core.profile import Layer, Profile, ScriptParts
+from normlab.ops.norm.input_files import describe_layers
+from normlab.ops.norm.variant import Variant
+from normlab.ops.norm.varied import closest_variant
+from normlab.ops.op import Op, Tensors
+from normlab.worker import benchmark, jobs, measuring, training
+from normlab.worker.building import OpBuilder
+from normlab.worker.failures import failure
+from normlab.worker.internals import analysis, compiler, emulation
+
+KEPT_ELEMENTS = 2**23  # over all the cases whose tensors are kept for a closer look
+
+
+def _processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"{next(names, platform.machine())}, {len(os.sched_getaffinity(0))} cores"
+
+
+def _array(tensor: torch.Tensor) -> jobs.Array:
+    values = tensor.detach().double() if tensor.is_floating_point() else tensor
+    return jobs.Array(values.cpu().numpy(), str(tensor.dtype).removeprefix("torch."))
+
+
+class Handlers:
+    def __init__(self) -> None:
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        if self.device == "cpu":
+            emulation.enable()
+        compiler.configure()
+        self.builder = OpBuilder(self.device)
+        self._kept: OrderedDict[Case, tuple[Op, Tensors]] = OrderedDict()
+
+    def is_spoiled(self) -> bool:
+        """After an illegal access, every later CUDA call in this process fails."""
+        try:
+            if self.device == "cuda":
+                torch.cuda.synchronize()
+        except RuntimeError:
+            return True
+        return False
+
+    def _run(self, job: jobs.Measure) -> tuple[Measurement, Op, Tensors]:
+        op = self.builder.op(job.case)
+        measurement, results = measuring.measure(op, job.habits)
+        self._kept[job.case] = op, results
+        while sum(kept.elements for kept in self._kept) > KEPT_ELEMENTS:
+            self._kept.popitem(last=False)
+        return measurement, op, results
+
+    def _results(self, job: jobs.Measure) -> tuple[Op, Tensors]:
+        return self._kept.get(job.case) or self._run(job)[1:]
+
+    @singledispatchmethod
+    def handle(self, job: jobs.Job[Any]) -> Any:
+        raise NotImplementedError(type(job).__name__)
+
+    @handle.register
+    def _environment(self, job: jobs.Environment) -> dict[str, Any]:
+        on_gpu = self.device == "cuda"
+        host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return {
+            "device": torch.cuda.get_device_name() if on_gpu else "cpu",
+            "processor": _processor(),
+            "memory_bytes": torch.cuda.mem_get_info()[1] if on_gpu else host_memory,
+            "kernels": "native" if on_gpu else "interpreted",
+            "torch": str(torch.__version__),
+            "triton": triton.__version__,
+            "cuda": torch.version.cuda,
+            "python": platform.python_version(),
+            "fallback": analysis.installed_fallback(),
+            "can_compile": on_gpu or shutil.which(os.environ.get("CXX", "g++")) is not None,
+        }
+
+    @handle.register
+    def _measure(self, job: jobs.Measure) -> Measurement:
+        try:
+            return self._run(job)[0]
+        except NotApplicable as error:
+            return Measurement.without_result(job.case, "skipped", str(error), Reason.NOT_APPLICABLE)
+        except UsageError:
+            raise
+        except Exception as error:
+            return Measurement(job.case, {job.case.output: failure(error)})
+
+    @handle.register
+    def _describe(self, job: jobs.Describe) -> Profile:
+        return self.builder.op(job.case).profile()
+
+    @handle.register
+    def _list_examples(self, job: jobs.ListExamples) -> list[Case]:
+        return self.builder.subject(job.case).cases(job.case)
+
+    @handle.register
+    def _write_script(self, job: jobs.WriteScript) -> ScriptParts:
+        return self.builder.op(job.case).script_parts()
+
+    @handle.register
+    def _fetch_tensors(self, job: jobs.FetchTensors) -> dict[str, jobs.Array]:
+        op, results = self._results(job.measure)
+        inputs = {
+            f"{name}_before" if name in op.written else name: each for name, each in op.operands.items()
+        }
+        true = {f"{name}_reference": each for name, each in op.truth().items() if name in results}
+        return {name: _array(tensor) for name, tensor in (inputs | op.upstream | results | true).items()}
+
+    @handle.register
+    def _difference(self, job: jobs.Difference) -> dict[str, float]:
+        first, second = (next(iter(self._results(each)[1].values())) for each in (job.first, job.second))
+        largest, at, total, count = -1.0, torch.zeros(()), 0.0, 0
+        for a, b in zip(pieces(first), pieces(second), strict=True):
+            difference = (a.double() - b.double()).abs().nan_to_num(torch.inf, torch.inf)
+            total, count = total + difference.sum().item(), count + int(difference.count_nonzero())
+            if difference.max() > largest:
+                largest, at = difference.max().item(), a.abs().minimum(b.abs())[difference.argmax()]
+        return {
+            "max_diff": largest,
+            "mean_diff": total / first.numel(),
+            "differing": count / first.numel(),
+            "at_value": at.item(),
+            "spacing": spacing(at.double(), first.dtype).item() if first.is_floating_point() else 1.0,
+        }
+
+    @handle.register
+    def _fit_variant(self, job: jobs.FitVariant) -> tuple[Variant, float]:
+        calls = []
+        for op, results in map(self._results, job.measures):
+            tensors = {name: tensor.double().cpu() for name, tensor in (op.operands | results).items()}
+            calls.append((tensors, op.case.eps, op.case.op == "layer_norm"))
+        return closest_variant(calls)
+
+    @handle.register
+    def _train(self, job: jobs.Train) -> list[float]:
+        return training.loss_curve(self.builder.norm(job.case.but(unit_parameters=True)), job.steps)
+
+    @handle.register
+    def _time(self, job: jobs.Time) -> tuple[Measurement, dict[str, float]]:
+        try:
+            return benchmark.checked_times(self.builder.norm(job.case), job.on_host)
+        except UsageError:
+            raise
+        except Exception as error:
+            return Measurement(job.case, {job.case.output: failure(error)}), {}
+
+    @handle.register
+    def _list_layers(self, job: jobs.ListLayers) -> list[Layer]:
+        return describe_layers(job.file, job.layer)

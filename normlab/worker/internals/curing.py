@@ -1,0 +1,47 @@
+"""Applies one of the changes that may cure a miscompiled case."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch._dynamo.config
+import torch._inductor.config
+from torch.fx.passes.graph_transform_observer import GraphTransformObserver
+from torch.overrides import TorchFunctionMode
+
+from normlab.core.cures import Cure
+from normlab.worker.internals.patching import replaced
+
+_SLICING = ("__getitem__", "narrow", "select", "split", "chunk", "unbind")
+
+
+class _DenseSlices(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if getattr(function, "__name__", "") not in _SLICING:
+            return result
+        return (
+            result.contiguous()
+            if isinstance(result, torch.Tensor)
+            else tuple(each.contiguous() for each in result)
+        )
+
+
+@contextmanager
+def curing(function: Callable[..., Any], cure: Cure) -> Iterator[Callable[..., Any]]:
+    """Yields the function to compile within the block."""
+    is_disabled = GraphTransformObserver._check_disable_pass
+
+    def skips(observer: GraphTransformObserver) -> bool:
+        return observer.passname == cure.skipped_pass or is_disabled(observer)
+
+    def with_dense_slices(*args: Any, **kwargs: Any) -> Any:
+        with _DenseSlices():
+            return function(*args, **kwargs)
+
+    with ExitStack() as stack:
+        stack.enter_context(torch._dynamo.config.patch(cure.dynamo))
+        stack.enter_context(torch._inductor.config.patch(cure.inductor))
+        stack.enter_context(replaced(GraphTransformObserver, "_check_disable_pass", skips))
+        yield with_dense_slices if cure.dense_slices else function

@@ -1,0 +1,109 @@
+"""Runs a case's calls: in its mode, a few times, over changing poison."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from normlab.compare.tensors import bits, pieces
+from normlab.core.cures import CURES
+from normlab.core.evidence import Evidence
+from normlab.ops.op import Op
+from normlab.worker.calling import Call, call_once
+from normlab.worker.evidence import gather
+from normlab.worker.internals import autotuning, bounds, precision
+from normlab.worker.internals.compiler import compiling
+from normlab.worker.internals.curing import curing
+
+CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")  # their third call is the first from the graph
+
+
+@dataclass
+class Run:
+    shown: Call  # the one over the case's own memory, which the figures come from
+    over_nan: list[Call]
+    evidence: Evidence
+
+    def follows_poison(self, name: str) -> int:
+        """How many elements are NaN whenever memory held NaN, and not otherwise."""
+        tensors = [(call.results | call.extras).get(name) for call in (self.shown, *self.over_nan)]
+        present = [tensor for tensor in tensors if tensor is not None]
+        if len(present) < len(tensors) or len({tensor.shape for tensor in present}) > 1:
+            return 0
+        count = 0
+        for number, *nans in zip(*map(pieces, present), strict=True):
+            count += int(
+                (~_is_poison(number) & torch.stack([_is_poison(piece) for piece in nans]).all(0)).sum()
+            )
+        return count
+
+
+def _is_poison(values: torch.Tensor) -> torch.Tensor:
+    """An integer has no NaN, but it shows the same bytes."""
+    return values.isnan() if values.is_floating_point() else bits(values) == -1
+
+
+def _copying_inside(op: Op, operands: tuple[str, ...]) -> Callable[..., Any]:
+    """The compiler lets backward write over a tensor that the graph made, but not over one of its inputs."""
+    tensors = dict(op.operands)
+    with op.bound(tensors) as arguments:
+        copied = [any(leaf is tensors.get(name) for name in operands) for leaf in tree_flatten(arguments)[0]]
+    function = op.function
+
+    def with_copies(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = tree_flatten((args, kwargs))
+        leaves = [leaf.clone() if copy else leaf for leaf, copy in zip(leaves, copied, strict=True)]
+        args, kwargs = tree_unflatten(leaves, structure)
+        return function(*args, **kwargs)
+
+    return with_copies
+
+
+def run(op: Op, made_inside: tuple[str, ...] = ()) -> Run:
+    """`made_inside` are operands to copy within the compiled function, as if an earlier layer had made them."""
+    case, compiled = op.case, op.case.mode != "eager"
+    content: str | torch.Tensor = case.memory
+    if case.memory == "freed result":
+        content = next(iter(call_once(op.function, op, "nan").results.values()), "nan")
+    with ExitStack() as stack:
+        function = _copying_inside(op, made_inside) if made_inside else op.function
+        options = {}
+        if case.usage.cure:
+            function = stack.enter_context(curing(function, CURES[case.usage.cure]))
+            options = {"dynamic": False} if CURES[case.usage.cure].static else {}
+        if not case.autotune and not compiled:
+            stack.enter_context(autotuning.first_config_only())
+        checked = stack.enter_context(bounds.checking()) if case.usage.bounds_checked else None
+        function, compilation = stack.enter_context(compiling(function, case.mode, **options))
+        for earlier in op.earlier() if compiled else ():
+            call_once(function, earlier, "nan")
+        call = partial(call_once, function, op)
+
+        # Launches are recorded in one call only, since a target's fastest path may step aside for that.
+        with ExitStack() as watching:
+            tf32 = (
+                watching.enter_context(precision.watching_tf32()) if case.reference and not compiled else None
+            )
+            first = recorded = call("nan", record=not compiled)
+        tensors = first.results | first.extras
+        has_poison = any(_is_poison(piece).any() for tensor in tensors.values() for piece in pieces(tensor))
+        done = Run(first, [first], Evidence())
+        if case.repeat or compiled or has_poison or case.memory != "poison":
+            done.shown = call(content, record=compiled)
+            recorded = done.shown if compiled else first
+        if case.mode in CUDA_GRAPH_MODES or (has_poison and any(map(done.follows_poison, tensors))):
+            done.over_nan.append(call("nan"))
+        done.evidence = replace(
+            gather(recorded.launches, compilation, compiled),
+            overwritten=tuple(
+                dict.fromkeys(name for each in (*done.over_nan, done.shown) for name in each.overwritten)
+            ),
+            tf32=bool(tf32 and tf32.used) or op.multiplies_in_tf32,
+            strays=tuple(checked.strays) if checked else (),
+            gaps=tuple(checked.unchecked) if checked else (),
+        )
+    return done

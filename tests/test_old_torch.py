@@ -1,12 +1,15 @@
-"""The reporter's own stack, with no replay."""
+"""The reporter's own stack and other real releases, and replay held to them."""
 
+import json
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
 
 import layernorm_specimens
 import normlab
-from helpers import cli
+from helpers import ROOT, cli, environment
 from normlab import Case
 from normlab.diagnose.compiling import compiler_findings
 from normlab.diagnose.dropped import dropped_kernels
@@ -51,6 +54,41 @@ def test_replay_drops_the_same_launches(old, target):
 def test_the_new_fallback_alone_mends_it(old):
     compiled, _ = pair(old, "liger==0.6.2", "mended")
     assert compiled.evidence.analysis_failures and not compiled.faulty
+
+
+def outcomes(python, mode):
+    """What becomes of each launch in targets/dropping.py, in one process."""
+    command = [python, ROOT / "tests" / "targets" / "dropping.py", mode]
+    done = subprocess.run(command, env=environment(PYTHONPATH=ROOT), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def on_2_10():
+    return outcomes(python_with_torch("2.10.0"), "compiled")
+
+
+def test_the_evidence_shows_a_drop_exactly_where_torch_2_10_is_wrong(on_2_10):
+    wrong = {name for name, outcome in on_2_10.items() if outcome["result"] == "wrong"}
+    assert {name for name, outcome in on_2_10.items() if outcome["dropped"]} == wrong
+    assert {"method", "default", "asm", "string", "threshold", "descriptor"} <= wrong
+
+
+@pytest.mark.parametrize("release", ["2.11.0", "installed"])
+def test_replay_does_what_torch_2_10_does(on_2_10, release):
+    python = sys.executable if release == "installed" else python_with_torch(release)
+    assert outcomes(python, "replay") == on_2_10
+
+
+def test_torch_2_11_does_what_the_remedies_say():
+    on_2_11 = outcomes(python_with_torch("2.11.0"), "compiled")
+    causes = {cause for outcome in on_2_11.values() for _, cause, _ in outcome["dropped"]}
+    assert causes == {"symbolic", "operation", "address"}
+    assert {on_2_11[name]["result"] for name in ("method", "division_by_a_constant", "default", "asm")} == {
+        "right"
+    }
+    assert on_2_11["string"]["result"] == "raised"
 
 
 def test_the_notebook_maps_a_real_environment(tmp_path):

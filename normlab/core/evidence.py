@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+ELSEWHERE = "memory that is no argument"  # written through an address that the kernel loads or is given
+
 
 @dataclass(frozen=True)
 class AnalysisFailure:
@@ -12,6 +14,42 @@ class AnalysisFailure:
     location: str
     source_line: str
     log_line: str
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why torch's analysis of a launch failed, or missed a write."""
+
+    name: str  # diagnose/dropped_causes.py has the words for each
+    culprits: tuple[str, ...] = ()  # the arguments or IR operations to blame
+
+
+@dataclass(frozen=True)
+class AnalysedLaunch:
+    """One launch in a traced graph, and what the compiler made of it."""
+
+    kernel: str
+    definition: str  # file:line
+    writes: tuple[str, ...]  # the arguments that it can write, by our own reading of its IR
+    taken_to_write: tuple[str, ...]  # those that every analysis by torch found
+    needed: bool  # whether anything can read what it writes
+    generated: bool  # whether a program that Inductor generated has it
+    removed_in: str | None  # the stage: aot_eager or inductor
+    failure: AnalysisFailure | None
+    cause: Cause | None
+
+    @property
+    def missed(self) -> tuple[str, ...]:
+        return tuple(name for name in self.writes if name not in self.taken_to_write)
+
+    @property
+    def dropped(self) -> bool:
+        """Removing a launch whose result nobody reads is no fault."""
+        return bool(self.removed_in and self.needed and self.missed)
+
+    @property
+    def location(self) -> str:
+        return self.failure.location if self.failure else self.definition
 
 
 @dataclass(frozen=True)
@@ -30,6 +68,7 @@ class Evidence:
     backward_launches: tuple[str, ...] = ()
     lowered: tuple[str, ...] = ()  # the kernels that were handed to Inductor
     analysis_failures: tuple[AnalysisFailure, ...] = ()
+    analysed: tuple[AnalysedLaunch, ...] = ()
     scalar_types: dict[str, dict[str, str]] = field(default_factory=dict)  # kernel, argument, type
     widened: dict[str, tuple[str, ...]] = field(default_factory=dict)  # scalars that bring in fp64
     programs: tuple[str, ...] = ()  # as Inductor generated them: forward, then backward

@@ -26,6 +26,7 @@ class Finding:
     location: str | None = None
     cases_spoiled: int = 1
     script: str | None = field(default=None, repr=False)
+    stage: str | None = None
 
     @classmethod
     def of(

@@ -1,70 +1,114 @@
 """Findings about launches that the compiler lost, or could lose. They rest on its evidence alone."""
 
-from normlab.core.evidence import AnalysisFailure
+from collections.abc import Iterable
+from dataclasses import replace
+
+from normlab.core.evidence import AnalysedLaunch, AnalysisFailure, Cause
 from normlab.core.finding import Finding, Kind, listed
 from normlab.core.measurement import Measurement
+from normlab.diagnose.dropped_causes import explain
 
-_KERNEL_REMEDY = (
-    "In the kernel, treat a scalar argument as a plain number: write tl.cast(n, tl.float32), not "
-    "n.to(tl.float32). If the kernel is not yours, upgrade its package, or wrap the call in "
-    "torch.library.custom_op or torch.compiler.disable."
-)
+# Each finding adds its own cause and remedy to these.
 KERNEL_DROPPED = Kind(
     "kernel-dropped",
-    cause="Inductor took the launch to write nothing and removed it, so the caller gets an unwritten buffer.",
-    remedy=f"{_KERNEL_REMEDY} torch 2.11 and later keep the launch.",
+    cause="The compiler took the launch to write nothing that is used and removed it, so the caller gets "
+    "an unwritten buffer.",
+    remedy="",
 )
 ANALYSIS_FAILED = Kind(
-    "analysis-failed",
-    cause="torch could not work out which tensors the kernel writes. torch 2.10 and older then drop the "
-    "launch.",
-    remedy=_KERNEL_REMEDY,
+    "analysis-failed", cause="torch could not work out which tensors the kernel writes.", remedy=""
 )
 
 Pair = tuple[Measurement, Measurement]  # a compiled measurement, and its eager twin
+Sighting = tuple[Pair, AnalysedLaunch]
+
+
+def dropped_launches(compiled: Measurement, eager: Measurement) -> list[AnalysedLaunch]:
+    """Those that the compiler's evidence shows, where eager makes the launch and the result suffered."""
+    dropped = [launch for launch in compiled.evidence.analysed if launch.dropped and compiled.faulty]
+    return [launch for name in eager.evidence.launches for launch in dropped if launch.kernel == name]
 
 
 def dropped_kernels(compiled: Measurement, eager: Measurement) -> list[str]:
-    """Removing a launch whose result nobody reads is no fault, so the result must have suffered."""
-    missing = set(compiled.evidence.lowered) - set(compiled.evidence.launches)
-    return [name for name in eager.evidence.launches if name in missing] if compiled.faulty else []
+    return _kernels(dropped_launches(compiled, eager))
 
 
 def modes_of(pairs: list[Pair]) -> str:
     return listed(list(dict.fromkeys(compiled.case.mode for compiled, _ in pairs)))
 
 
+def cause_of(launches: list[AnalysedLaunch]) -> Cause:
+    """The cause that these launches share, with the culprits of them all."""
+    causes = [launch.cause or Cause("unknown") for launch in launches]
+    return Cause(causes[0].name, tuple(dict.fromkeys(name for cause in causes for name in cause.culprits)))
+
+
+def dropped_kind(cause: Cause) -> Kind:
+    words = explain(Cause("unknown") if cause.name == "harmless" else cause)
+    remedy = f"{words.remedy} {words.upgrading}".strip()
+    return replace(KERNEL_DROPPED, cause=f"{KERNEL_DROPPED.cause} {words.why}", remedy=remedy)
+
+
+def failed_kind(cause: Cause) -> Kind:
+    words = explain(cause)
+    kind = replace(ANALYSIS_FAILED, cause=f"{ANALYSIS_FAILED.cause} {words.why}", remedy=words.remedy)
+    if cause.name == "harmless":
+        return replace(kind, severity="note")
+    return replace(kind, cause=f"{kind.cause} torch 2.10 and older drop a launch whose analysis fails.")
+
+
+def _kernels(launches: Iterable[AnalysedLaunch]) -> list[str]:
+    return list(dict.fromkeys(launch.kernel for launch in launches))
+
+
+def _by_cause(sightings: list[Sighting]) -> list[tuple[list[Pair], list[AnalysedLaunch]]]:
+    groups: dict[str, list[Sighting]] = {}
+    for pair, launch in sightings:
+        groups.setdefault(cause_of([launch]).name, []).append((pair, launch))
+    return [
+        (list({pair[0].case: pair for pair, _ in group}.values()), [launch for _, launch in group])
+        for group in groups.values()
+    ]
+
+
 def _swallowed(failure: AnalysisFailure) -> str:
     return f"torch's analysis of {failure.kernel} raised {failure.exception} at `{failure.source_line}`"
 
 
-def kernel_dropped(pairs: list[Pair]) -> list[Finding]:
-    spoiled = [pair for pair in pairs if dropped_kernels(*pair)]
-    if not spoiled:
-        return []
-    kernels = list(dict.fromkeys(name for pair in spoiled for name in dropped_kernels(*pair)))
-    first = spoiled[0][0]
+def _dropped_finding(spoiled: list[Pair], launches: list[AnalysedLaunch]) -> Finding:
+    compiled, first, kernels = spoiled[0][0], launches[0], _kernels(launches)
     summary = f"Eager launches {listed(kernels)}; the program generated in mode {modes_of(spoiled)} does not."
-    failure = next((each for each in first.evidence.analysis_failures if each.kernel in kernels), None)
-    if failure:
-        summary += f" Before that, {_swallowed(failure)}, and torch only logged it."
-    return [
-        Finding.of(KERNEL_DROPPED, summary, first.case, failure.location if failure else None, len(spoiled))
-    ]
+    if partly := [name for name in kernels if name in compiled.evidence.launches]:
+        summary += f" It keeps another launch of {listed(partly)}."
+    if first.failure:
+        summary += f" Before that, {_swallowed(first.failure)}, and torch only logged it."
+    else:
+        summary += f" torch's analysis of {first.kernel} missed its write to {listed(first.missed)}."
+    kind = dropped_kind(cause_of(launches))
+    finding = Finding.of(kind, summary, compiled.case, first.location, len(spoiled))
+    return replace(finding, stage=first.removed_in)
+
+
+def kernel_dropped(pairs: list[Pair]) -> list[Finding]:
+    """One finding for each cause."""
+    sightings = [(pair, launch) for pair in pairs for launch in dropped_launches(*pair)]
+    return [_dropped_finding(*group) for group in _by_cause(sightings)]
+
+
+def _failed_finding(spoiled: list[Pair], launches: list[AnalysedLaunch]) -> Finding:
+    failure = next(launch.failure for launch in launches if launch.failure)
+    summary = f"In mode {modes_of(spoiled)}, {_swallowed(failure)}. torch logged it and went on."
+    kind = failed_kind(cause_of(launches))
+    return Finding.of(kind, summary, spoiled[0][0].case, failure.location, len(spoiled))
 
 
 def analysis_failed(pairs: list[Pair]) -> list[Finding]:
     """Where the kernel was dropped as well, that finding tells this part of the story too."""
-    told = {name for pair in pairs for name in dropped_kernels(*pair)}
-    found = [
-        (pair, each)
+    told = {(launch.kernel, launch.cause) for pair in pairs for launch in dropped_launches(*pair)}
+    sightings = [
+        (pair, launch)
         for pair in pairs
-        for each in pair[0].evidence.analysis_failures
-        if each.kernel not in told
+        for launch in pair[0].evidence.analysed
+        if launch.failure and (launch.kernel, launch.cause) not in told
     ]
-    if not found:
-        return []
-    (first, _), failure = found[0]
-    spoiled = list({pair[0].case: pair for pair, _ in found}.values())
-    summary = f"In mode {modes_of(spoiled)}, {_swallowed(failure)}. torch logged it and went on."
-    return [Finding.of(ANALYSIS_FAILED, summary, first.case, failure.location, len(spoiled))]
+    return [_failed_finding(*group) for group in _by_cause(sightings)]

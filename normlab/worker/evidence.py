@@ -1,7 +1,5 @@
 """Turns what was recorded during a compile and a call into plain data."""
 
-from dataclasses import replace
-
 from normlab.core.evidence import Evidence
 from normlab.core.privacy import scrub
 from normlab.worker.internals.compiler import Compilation
@@ -9,7 +7,7 @@ from normlab.worker.internals.launches import Launches
 
 
 def gather(launches: Launches, compilation: Compilation, compiled: bool) -> Evidence:
-    failures = compilation.analyses.failures.values()
+    analysed = compilation.analyses.launches()
 
     def own(name: str) -> str:
         return compilation.own_names.get(name, name)
@@ -18,7 +16,8 @@ def gather(launches: Launches, compilation: Compilation, compiled: bool) -> Evid
         forward_launches=tuple(dict.fromkeys(map(own, launches.forward))),
         backward_launches=tuple(dict.fromkeys(map(own, launches.backward))),
         lowered=tuple(dict.fromkeys(compilation.analyses.lowered)),
-        analysis_failures=tuple(replace(failure, exception=scrub(failure.exception)) for failure in failures),
+        analysis_failures=tuple(dict.fromkeys(launch.failure for launch in analysed if launch.failure)),
+        analysed=analysed,
         scalar_types={own(name): types for name, types in launches.scalars.items()},
         widened=compilation.widened,
         programs=tuple(map(scrub, compilation.programs)),

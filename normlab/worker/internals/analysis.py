@@ -1,157 +1,196 @@
-"""Watches torch's analysis of which tensors a kernel writes, and puts back that of older releases.
+"""Follows each Triton launch through the compiler: what torch takes it to write, and whether it stays.
 
-Older releases build the kernel with its scalars as constants, so `n.to(...)` raises. torch then falls
-back on "every tensor argument is written". Up to 2.10 it looks for arguments that are a Tensor.
-Inductor's are TensorBoxes, so it finds none, and removes the launch.
+torch analyses a launch twice, in AOTAutograd and in Inductor, and each removes it if nothing that it is
+taken to write is read. Both know the launch by the index of its constant arguments.
 """
 
-import inspect
 import logging
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from unittest.mock import patch
 
-import sympy
-import torch
-import triton.compiler.compiler
+from torch._guards import CompileContext
 from torch._higher_order_ops import triton_kernel_wrap
-from torch._inductor.ir import TensorBox
-from triton.compiler.errors import CompilationError
+from torch._inductor.ir import TensorBox, UserDefinedTritonKernel
+from torch._inductor.scheduler import Scheduler
+from torch._inductor.virtualized import V
+from torch.fx import Graph
+from torch.fx.experimental import proxy_tensor
 from triton.runtime.jit import JITFunction
 
-from normlab.core.evidence import AnalysisFailure
-from normlab.core.privacy import public_path
+from normlab.core.evidence import AnalysedLaunch, AnalysisFailure, Cause
+from normlab.worker.internals import causes
+from normlab.worker.internals.liveness import launches_in, needed_launches
 from normlab.worker.internals.patching import replaced
+from normlab.worker.internals.replay import ANALYSIS, replaying
 
-NAME = next(
-    name
-    for name in ("identify_accessed_tensors", "identify_mutated_tensors")
-    if hasattr(triton_kernel_wrap, name)
-)
-_TAKEN_FOR_TENSORS = {"old": (torch.Tensor,), "new": (torch.Tensor, TensorBox)}
+
+@dataclass
+class _Launch:
+    """What is known so far of one launch."""
+
+    call: causes.KernelCall
+    taken_to_write: set[str]
+    trace: Any = field(default_factory=CompileContext.current_trace_id)
+    failure: AnalysisFailure | None = None
+    cause: Cause | None = None
+    traced: bool = False  # AOTAutograd also runs the code once without making a graph
+    needed: bool = False
+    kept_by_aot: bool = False
+    scheduled: bool = False
+    generated: bool = False
+
+    @property
+    def removed_in(self) -> str | None:
+        if self.scheduled:
+            return None if self.generated else "inductor"
+        return None if self.kept_by_aot else "aot_eager"
+
+    def as_evidence(self) -> AnalysedLaunch:
+        return AnalysedLaunch(
+            kernel=self.call.kernel.fn.__name__,
+            definition=causes.source_line(self.call.kernel)[0],
+            writes=tuple(sorted(self.call.written)),
+            taken_to_write=tuple(sorted(self.taken_to_write)),
+            needed=self.needed,
+            generated=self.generated,
+            removed_in=self.removed_in,
+            failure=self.failure,
+            cause=self.cause,
+        )
 
 
 @dataclass
 class Analyses:
     lowered: list[str] = field(default_factory=list)  # the kernels that reached Inductor
-    failures: dict[str, AnalysisFailure] = field(default_factory=dict)
+    _launches: dict[int, _Launch] = field(default_factory=dict)
+
+    def launches(self) -> tuple[AnalysedLaunch, ...]:
+        """Dynamo may abandon a traced graph and try again. Only its last attempt counts."""
+        traced = [launch for launch in self._launches.values() if launch.traced or launch.scheduled]
+        last = {launch.trace.compile_id: launch.trace for launch in traced if launch.trace}
+        final = [launch for launch in traced if not launch.trace or launch.trace in last.values()]
+        return tuple(launch.as_evidence() for launch in final)
+
+    def add_analysis(
+        self, index: int, call: causes.KernelCall, written: set[str], errors: list[tuple[Any, str]]
+    ) -> None:
+        launch = self._launches.setdefault(index, _Launch(call, written))
+        launch.taken_to_write &= written
+        if errors and not launch.failure:
+            error, log_line = errors[0]
+            launch.failure = causes.describe(call.kernel, error, log_line)
+            launch.cause = causes.cause_of_failure(call, error, launch.failure)
+        if not launch.cause and (missed := launch.call.written - written):
+            launch.cause = causes.cause_of_miss(launch.call, missed)
+
+    def _launch_at(self, node: Any) -> _Launch:
+        return self._launches[node.kwargs["constant_args_idx"]]
+
+    def add_traced_graph(self, graph: Graph) -> None:
+        # A graph that was exported earlier has launches that nothing here analysed.
+        nodes = [node for node in launches_in(graph) if node.kwargs["constant_args_idx"] in self._launches]
+        if not nodes:
+            return
+        needed = needed_launches(graph, {node: self._launch_at(node).call.written for node in nodes})
+        kept = needed_launches(graph, {node: set(node.kwargs["tensors_to_clone"]) for node in nodes})
+        for node in nodes:
+            launch = self._launch_at(node)
+            launch.traced = True
+            launch.needed |= node in needed
+            launch.kept_by_aot |= node in kept
+
+    def add_scheduled_graph(self, graph: Any) -> None:
+        for operation in graph.operations:
+            if isinstance(operation, UserDefinedTritonKernel):
+                launch = self._launch_at(operation.fx_node)
+                launch.scheduled = True
+                launch.needed |= not launch.traced  # with no graph to go by
+                launch.generated |= operation.get_operation_name() not in graph.removed_operations
 
 
-def jit_function(kernel: Any) -> Any:
-    """The JITFunction under any autotune and heuristics decorators."""
+def _kernel_call(kernel: Any, arguments: dict[str, Any], descriptors: dict[str, Any]) -> causes.KernelCall:
+    """Like torch, it takes an autotuner's first configuration."""
+    tuned = kernel.configs[0].kwargs if getattr(kernel, "configs", None) else {}
     while not isinstance(kernel, JITFunction):
         kernel = kernel.fn
-    return kernel
+    return causes.KernelCall(kernel, arguments | tuned, descriptors)
 
 
-def _owner_of(source: str, kernel: Any) -> Any:
-    """The kernel, or the jitted helper within its reach, that has this source."""
-    waiting, seen = [kernel], set()
-    while waiting:
-        function = waiting.pop()
-        if function.src == source:
-            return function
-        seen.add(id(function))
-        values = list(function.fn.__globals__.values())
-        values += [inner for value in values if inspect.ismodule(value) for inner in vars(value).values()]
-        waiting += {id(v): v for v in values if isinstance(v, JITFunction) and id(v) not in seen}.values()
-    return None
-
-
-def _describe(kernel: Any, error: BaseException, message: str) -> AnalysisFailure:
-    chain = [error]
-    while cause := chain[-1].__cause__:
-        chain.append(cause)
-    function, offset = kernel, 0
-    for link in chain:  # the innermost place that is the target's own code wins
-        if isinstance(link, CompilationError) and hasattr(link.node, "lineno"):
-            owner = _owner_of(link.src, kernel)
-            if owner is not None and not owner.fn.__module__.startswith("triton."):
-                function, offset = owner, link.node.lineno - 1
-    lines, first = inspect.getsourcelines(function.fn)
-    index = offset + next(i for i, line in enumerate(lines) if line.lstrip().startswith("def "))
-    root = chain[-1]
-    return AnalysisFailure(
-        kernel=kernel.fn.__name__,
-        exception=getattr(root, "error_message", None) or f"{type(root).__name__}: {root}",
-        location=f"{public_path(function.fn.__code__.co_filename)}:{first + index}",
-        source_line=lines[index].strip(),
-        log_line=message,
-    )
-
-
-def _with_fallback(result: Any, arguments: dict[str, Any], fallback: str) -> Any:
-    written = [name for name, value in arguments.items() if isinstance(value, _TAKEN_FOR_TENSORS[fallback])]
-    if isinstance(result, list):
-        return written
-    writes = result.read_writes.writes
-    result.read_writes.writes = type(writes)(write for write in writes if write.name in written)
-    return result
-
-
-@contextmanager
-def _scalars_as_constants() -> Iterator[None]:
-    """Builds each kernel the old way first. Only a failure of that build has any effect."""
-    generate, source = triton_kernel_wrap.generate_ttir, triton.compiler.compiler.ASTSource
-
-    def generate_both_ways(kernel: Any, kwargs: dict[str, Any], *rest: Any) -> Any:
-        symbolic = torch.SymInt | torch.SymFloat | torch.SymBool | sympy.Expr
-        scalars = {name: value for name, value in kwargs.items() if isinstance(value, int | float)}
-        scalars |= {name: 2 for name, value in kwargs.items() if isinstance(value, symbolic)}  # as torch does
-
-        def old_source(function: Any, signature: dict[str, str], constants: dict[str, Any], _: Any) -> Any:
-            own = {name: value for name, value in scalars.items() if name in signature}
-            return source(function, signature | dict.fromkeys(own, "constexpr"), own | constants, {})
-
-        with replaced(triton.compiler.compiler, "ASTSource", old_source):
-            generate(kernel, dict(kwargs), *rest)
-        return generate(kernel, kwargs, *rest)
-
-    with replaced(triton_kernel_wrap, "generate_ttir", generate_both_ways):
-        yield
+def _written(result: Any) -> set[str]:
+    return set(result) if isinstance(result, list) else {write.name for write in result.read_writes.writes}
 
 
 def installed_fallback() -> str:
     """Asks the installed analysis about something that is no kernel, and sees what it falls back on."""
     logging.disable(logging.WARNING)
     try:
-        result = getattr(triton_kernel_wrap, NAME)(None, {"out": TensorBox.__new__(TensorBox)}, {})
+        result = getattr(triton_kernel_wrap, ANALYSIS)(None, {"out": TensorBox.__new__(TensorBox)}, {})
     finally:
         logging.disable(logging.NOTSET)
-    return "new" if (result if isinstance(result, list) else result.read_writes.writes) else "old"
+    return "new" if _written(result) else "old"
+
+
+@contextmanager
+def _watching_analyses(analyses: Analyses) -> Iterator[None]:
+    analyse, look_up = getattr(triton_kernel_wrap, ANALYSIS), triton_kernel_wrap.get_mutated_tensors
+    looked_up: list[int] = []
+
+    def look_up_and_note(kernel_idx: int, constant_args_idx: int, *rest: Any) -> Any:
+        looked_up.append(constant_args_idx)
+        try:
+            return look_up(kernel_idx, constant_args_idx, *rest)
+        finally:
+            looked_up.pop()
+
+    def analyse_and_note(kernel: Any, arguments: dict[str, Any], descriptors: dict[str, Any]) -> Any:
+        errors = []
+
+        def note_error(message: str, *_: Any, exc_info: bool = False, **__: Any) -> None:
+            if exc_info:
+                errors.append((sys.exception(), message))
+
+        # Not a filter on the log: a target that silences the log must not hide the failure.
+        with patch.object(triton_kernel_wrap.log, "warning", note_error):
+            result = analyse(kernel, arguments, descriptors)
+        call = _kernel_call(kernel, arguments, descriptors)
+        if looked_up:
+            index = looked_up[-1]
+        else:
+            index = V.graph.current_node.kwargs["constant_args_idx"]
+            analyses.lowered.append(call.kernel.fn.__name__)
+        analyses.add_analysis(index, call, _written(result), errors)
+        return result
+
+    with (
+        replaced(triton_kernel_wrap, ANALYSIS, analyse_and_note),
+        replaced(triton_kernel_wrap, "get_mutated_tensors", look_up_and_note),
+    ):
+        yield
 
 
 @contextmanager
 def watching(fallback: str | None) -> Iterator[Analyses]:
-    """`fallback` is "old", "new", or None for torch as installed. A sound analysis is left untouched."""
-    seen = Analyses()
-    original = getattr(triton_kernel_wrap, NAME)
-    logger = logging.getLogger("torch._dynamo")
+    """`fallback` is "old" or "new" for a replay, or None for torch as installed."""
+    analyses = Analyses()
+    trace, eliminate = proxy_tensor.dispatch_trace, Scheduler.dead_node_elimination
 
-    def analyse(kernel: Any, kwargs: dict[str, Any], *rest: Any, **options: Any) -> Any:
-        swallowed: list[logging.LogRecord] = []
+    def trace_and_note(*args: Any, **kwargs: Any) -> Any:
+        module = trace(*args, **kwargs)
+        analyses.add_traced_graph(module.graph)
+        return module
 
-        def intercept(record: logging.LogRecord) -> bool:
-            if record.exc_info:
-                swallowed.append(record)
-            return not record.exc_info
+    def eliminate_and_note(scheduler: Scheduler) -> None:
+        eliminate(scheduler)
+        analyses.add_scheduled_graph(V.graph)
 
-        level = logger.level
-        logger.setLevel(logging.WARNING)  # a target that silences torch's log must not hide the failure
-        logger.addFilter(intercept)
-        try:
-            result = original(kernel, kwargs, *rest, **options)
-        finally:
-            logger.removeFilter(intercept)
-            logger.setLevel(level)
-        function = jit_function(kernel)
-        if any(isinstance(value, TensorBox) for value in kwargs.values()):
-            seen.lowered.append(function.fn.__name__)
-        for record in swallowed:
-            assert record.exc_info and record.exc_info[1]
-            seen.failures[function.fn.__name__] = _describe(function, record.exc_info[1], record.getMessage())
-        return _with_fallback(result, kwargs, fallback) if swallowed and fallback else result
-
-    with replaced(triton_kernel_wrap, NAME, analyse), _scalars_as_constants() if fallback else nullcontext():
-        yield seen
+    with ExitStack() as stack:
+        if fallback:
+            stack.enter_context(replaying(fallback))
+        stack.enter_context(_watching_analyses(analyses))
+        stack.enter_context(replaced(proxy_tensor, "dispatch_trace", trace_and_note))
+        stack.enter_context(replaced(Scheduler, "dead_node_elimination", eliminate_and_note))
+        yield analyses

@@ -36,14 +36,14 @@ class Launches:
 
 @contextmanager
 def recording() -> Iterator[Launches]:
-    seen = Launches()
+    launches = Launches()
     run_directly = JITFunction.run
 
     def direct(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = run_directly(kernel, *args, **kwargs)
         values = bind(kernel, args, kwargs)
-        seen.names.append(kernel.fn.__name__)
-        seen.scalars[kernel.fn.__name__] = {
+        launches.names.append(kernel.fn.__name__)
+        launches.scalars[kernel.fn.__name__] = {
             parameter.name: parameter.annotation_type or mangle_type(values[parameter.name])
             for parameter in kernel.params
             if not parameter.is_constexpr and isinstance(values[parameter.name], int | float)
@@ -53,15 +53,17 @@ def recording() -> Iterator[Launches]:
     def from_inductor(run: Any) -> Any:
         def recorded(launcher: Any, /, *args: Any, **kwargs: Any) -> Any:
             name = launcher.fn.__name__
-            seen.names.append(name)
+            launches.names.append(name)
             types = launcher.triton_meta["signature"].items()
-            seen.scalars[name] = {k: v for k, v in types if v != "constexpr" and not str(v).startswith("*")}
+            launches.scalars[name] = {
+                k: v for k, v in types if v != "constexpr" and not str(v).startswith("*")
+            }
             return run(launcher, *args, **kwargs)
 
         return recorded
 
     def from_cached_binary(metadata: Any) -> None:
-        seen.names.append(metadata.get()["name"])
+        launches.names.append(metadata.get()["name"])
 
     with ExitStack() as stack:
         stack.enter_context(replaced(JITFunction, "run", torch.compiler.disable(direct)))
@@ -73,4 +75,4 @@ def recording() -> Iterator[Launches]:
             stack.callback(hooks.remove, from_cached_binary)
         else:  # Triton 3.4 has room for one hook
             stack.enter_context(replaced(triton.knobs.runtime, "launch_enter_hook", from_cached_binary))
-        yield seen
+        yield launches

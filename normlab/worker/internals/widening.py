@@ -1,28 +1,15 @@
 """Tells whether a scalar that Inductor passes as fp64 drags a kernel's arithmetic along."""
 
-import inspect
 import re
 from typing import Any
 
-import triton
-from triton._C.libtriton import ir
-from triton.compiler.compiler import ASTSource, make_backend
+from normlab.worker.internals.kernel_ir import build
 
 _FP64_ARITHMETIC = re.compile(r"(arith\.(add|sub|mul|div|max\w*|min\w*)f|math\.\w+) [^\n]*[ x]f64")
 
 
 def _computes_in_fp64(kernel: Any, signature: dict[str, str], constants: dict[str, Any]) -> bool:
-    target = triton.runtime.driver.active.get_current_target()
-    backend = make_backend(target)
-    options = backend.parse_options({})
-    context = ir.context()
-    ir.load_dialects(context)
-    backend.load_dialects(context)
-    source = ASTSource(kernel, signature, constants)
-    arguments = [options, backend.get_codegen_implementation(options), backend.get_module_map(), context]
-    if "target" in inspect.signature(source.make_ir).parameters:
-        arguments.insert(0, target)
-    return bool(_FP64_ARITHMETIC.search(str(source.make_ir(*arguments))))
+    return bool(_FP64_ARITHMETIC.search(str(build(kernel, signature, constants))))
 
 
 def widened_scalars(kernel: Any, triton_meta: dict[str, Any], config: dict[str, Any]) -> tuple[str, ...]:

@@ -108,6 +108,19 @@ def test_the_remedies_for_a_constant_and_a_symbolic_size_work(device):
     assert torch.equal(x, y)
 
 
+def test_a_graph_that_dynamo_abandons_is_not_blamed(device):
+    # A float that changes is traced as a symbol first, and then again with its value.
+    def copy_if_small(x, y, least):
+        dropping.threshold_kernel[(8,)](x, y, 1, least)
+
+    with compiler.compiling(copy_if_small, "replay") as (copy, compilation):
+        for least in (0.5, 0.25):
+            x, y = torch.randn(8, 16, device=device), torch.zeros(8, 16, device=device)
+            copy(x, y, least)
+            assert torch.equal(x, y)
+    assert [each.dropped for each in compilation.analyses.launches()] == [False, False]
+
+
 def test_only_the_lost_launch_of_a_kernel_is_marked(device):
     with compiler.compiling(dropping.one_of_two, "replay") as (copy, compilation):
         copy(torch.randn(8, 16, device=device), torch.zeros(8, 16, device=device))

@@ -113,7 +113,7 @@ def host_descriptor_kernel(X, tile):
 
 
 @triton.jit
-def indirect_kernel(X, ADDRESSES):
+def indirect_kernel(X, ADDRESSES, Y):  # Y only tells the interpreter that its memory is in bounds
     _move(X, tl.load(ADDRESSES).to(tl.pointer_type(tl.float32)))
 
 
@@ -210,7 +210,7 @@ def _address_of(tensor):
 
 @copies
 def loaded_address(x, y):
-    indirect_kernel[(len(x),)](x, _address_of(y))
+    indirect_kernel[(len(x),)](x, _address_of(y), y)
 
 
 @copies

@@ -28,6 +28,10 @@ from normlab.worker.internals.patching import replaced
 from normlab.worker.internals.replay import ANALYSIS, replaying
 
 
+def _index_of(node: Any) -> int:
+    return node.kwargs["constant_args_idx"]
+
+
 @dataclass
 class _Launch:
     """What is known so far of one launch."""
@@ -88,11 +92,11 @@ class Analyses:
             launch.cause = causes.cause_of_miss(launch.call, missed)
 
     def _launch_at(self, node: Any) -> _Launch:
-        return self._launches[node.kwargs["constant_args_idx"]]
+        return self._launches[_index_of(node)]
 
     def add_traced_graph(self, graph: Graph) -> None:
         # A graph that was exported earlier has launches that nothing here analysed.
-        nodes = [node for node in launches_in(graph) if node.kwargs["constant_args_idx"] in self._launches]
+        nodes: list[Any] = [node for node in launches_in(graph) if _index_of(node) in self._launches]
         if not nodes:
             return
         needed = needed_launches(graph, {node: self._launch_at(node).call.written for node in nodes})
@@ -160,7 +164,7 @@ def _watching_analyses(analyses: Analyses) -> Iterator[None]:
         if looked_up:
             index = looked_up[-1]
         else:
-            index = V.graph.current_node.kwargs["constant_args_idx"]
+            index = _index_of(V.graph.current_node)
             analyses.lowered.append(call.kernel.fn.__name__)
         analyses.add_analysis(index, call, _written(result), errors)
         return result

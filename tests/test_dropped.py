@@ -144,8 +144,10 @@ def test_a_failure_without_a_drop_has_the_same_remedy():
     assert "tl.cast(n, tl.float32)" in scalar.remedy and "Pass NEGATE" in default.remedy
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 14), reason="older releases do not fail on it")
 def test_a_failure_that_torch_2_10_does_not_share_is_no_fault():
-    assert all(each.severity == "note" for each in findings_for("with_asm_turned_off", "compiled"))
+    (finding,) = findings_for("with_asm_turned_off", "compiled")
+    assert (finding.kind, finding.severity) == ("analysis-failed", "note")
 
 
 def test_a_launch_lost_in_backward_is_found_though_forward_keeps_the_kernel():

@@ -1,15 +1,22 @@
 """Makes Triton's interpreter compute as a GPU does.
 
-Left alone, it truncates to bf16, does bf16 arithmetic on the raw bits, and reduces in index order.
+Left alone, it truncates to bf16, does bf16 arithmetic on the raw bits, and knows nothing of TF32.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from normlab.core.errors import CannotEmulate
+from normlab.worker.internals.patching import Patch
+
+_FP8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+_TF32_BITS = np.uint32(0xFFFFE000)
 
 
 def round_to_bf16(values: np.ndarray) -> np.ndarray:
@@ -30,6 +37,19 @@ def _widened(value: Any) -> Any:
     return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
+def _numbers(value: Any) -> np.ndarray:
+    """In a type that numpy can compute with."""
+    if value.dtype.scalar.name in _FP8:
+        return torch.from_numpy(value.data.copy()).view(_FP8[value.dtype.scalar.name]).float().numpy()
+    return _widened(value).data
+
+
+def _round_to_fp8(values: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+    largest = torch.finfo(dtype).max  # a GPU saturates
+    clipped = np.clip(values.astype(np.float32), -largest, largest)
+    return torch.from_numpy(clipped).to(dtype).view(torch.uint8).numpy()
+
+
 def _through_fp32(operation: Callable[..., Any]) -> Callable[..., Any]:
     def apply(builder: Any, *operands: Any) -> Any:
         if not any(map(_is_bf16, operands)):
@@ -43,11 +63,13 @@ def _through_fp32(operation: Callable[..., Any]) -> Callable[..., Any]:
 
 def _rounding_casts(cast: Callable[..., Any]) -> Callable[..., Any]:
     def apply(builder: Any, source: Any, target: Any, *rounding: Any) -> Any:
-        kinds = source.dtype.scalar, target.scalar
         toward_zero = rounding and rounding[0] == interpreter._ir.ROUNDING_MODE.RTZ
-        if toward_zero or any(kind.is_fp8() for kind in kinds):
+        kinds = source.dtype.scalar, target.scalar
+        if toward_zero or any(kind.is_fp8() and kind.name not in _FP8 for kind in kinds):
             return cast(builder, source, target, *rounding)
-        values = _widened(source).data
+        values = _numbers(source)
+        if target.scalar.name in _FP8:
+            return TensorHandle(_round_to_fp8(values, _FP8[target.scalar.name]), target.scalar)
         if target.scalar.is_bf16():
             return TensorHandle(round_to_bf16(values), tl.bfloat16)
         return TensorHandle(values.astype(interpreter._get_np_dtype(target.scalar)), target.scalar)
@@ -55,9 +77,9 @@ def _rounding_casts(cast: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
-def _with_bf16_atomics(atomic: Callable[..., Any]) -> Callable[..., Any]:
+def _with_16_bit_atomics(atomic: Callable[..., Any]) -> Callable[..., Any]:
     def apply(builder: Any, operation: Any, pointers: Any, value: Any, mask: Any, *ordering: Any) -> Any:
-        if not _is_bf16(value) or operation != interpreter._ir.ATOMIC_OP.FADD:
+        if value.data.itemsize != 2 or operation != interpreter._ir.ATOMIC_OP.FADD:
             return atomic(builder, operation, pointers, value, mask, *ordering)
         before, waiting = (
             np.zeros_like(value.data),
@@ -68,11 +90,11 @@ def _with_bf16_atomics(atomic: Callable[..., Any]) -> Callable[..., Any]:
             addresses, every = pointers.data.flat[lanes], np.ones(len(lanes), dtype=bool)
             old = interpreter._interpreter.load(addresses, every, before.flat[lanes], before.dtype)
             total = builder.create_fadd(
-                *(TensorHandle(bits, tl.bfloat16) for bits in (old, value.data.flat[lanes]))
+                *(TensorHandle(bits, value.dtype) for bits in (old, value.data.flat[lanes]))
             )
             interpreter._interpreter.store(addresses, total.data, every)
             before.flat[lanes], waiting = old, np.setdiff1d(waiting, lanes)
-        return TensorHandle(before, tl.bfloat16)
+        return TensorHandle(before, value.dtype)
 
     return apply
 
@@ -82,48 +104,59 @@ def _fused_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return TensorHandle(exact.astype(c.data.dtype), c.dtype.scalar)
 
 
-def _tensor(values: np.ndarray, dtype: Any) -> Any:
-    if not values.shape:
-        return tl.tensor(TensorHandle(values.reshape(1), dtype), dtype)
-    return tl.tensor(TensorHandle(values, dtype), tl.block_type(dtype, list(values.shape)))
+def _binary(builder: Any, left: Any, right: Any, operation: Callable[..., np.ndarray]) -> Any:
+    """The interpreter gives a comparison the type of its operands, and broadcasts it as that type."""
+    result = operation(left.data, right.data)
+    if result.dtype == np.bool_:
+        return TensorHandle(result, tl.int1)
+    return TensorHandle(result.astype(left.data.dtype, copy=False), left.dtype.scalar)
 
 
-def _tree_reduce(reduction: Any, operands: tuple[Any, ...]) -> list[Any]:
-    """Combines neighbours level by level, on whole blocks at a time."""
-    axis = getattr(reduction.axis, "value", reduction.axis)
-    dtypes = [operand.dtype for operand in operands]
-    shape = operands[0].handle.data.shape
-    blocks = [
-        o.handle.data.ravel() if axis is None else np.moveaxis(o.handle.data, axis, 0) for o in operands
-    ]
-    while len(blocks[0]) > 1:
-        halves = [_tensor(b[side::2], d) for side in (0, 1) for b, d in zip(blocks, dtypes, strict=True)]
-        combined = reduction.combine_fn(*halves)
-        blocks = [part.handle.data for part in (combined if isinstance(combined, tuple) else [combined])]
-    results = [np.array(block[0]) for block in blocks]
-    if reduction.keep_dims:
-        results = [np.expand_dims(r, tuple(range(len(shape))) if axis is None else axis) for r in results]
-    return [_tensor(values, dtype) for values, dtype in zip(results, dtypes, strict=True)]
+def _dot(builder: Any, a: Any, b: Any, total: Any, precision: Any, imprecise_terms: int) -> Any:
+    operands = [_numbers(a), _numbers(b)]
+    if a.dtype.scalar.is_fp32() and precision == interpreter._ir.INPUT_PRECISION.TF32:
+        # Tensor cores ignore the low 13 bits. They do not round.
+        operands = [(operand.view(np.uint32) & _TF32_BITS).view(np.float32) for operand in operands]
+    wide = np.float32 if total.data.dtype == np.float16 else total.data.dtype
+    product = operands[0].astype(wide) @ operands[1].astype(wide)
+    return TensorHandle((product + total.data).astype(total.data.dtype), total.dtype.scalar)
 
 
-def _reduce(reduction: Any, operands: tuple[Any, ...]) -> Any:
-    values = operands[0].handle.data
-    if reduction.combine_fn is tl.standard._sum_combine and values.dtype == np.float32:
-        # The common case in one call: numpy sums a contiguous last axis pairwise.
-        axis = getattr(reduction.axis, "value", reduction.axis)
-        if axis is None or axis in (-1, values.ndim - 1):
-            total = np.ascontiguousarray(values).sum(axis=axis, keepdims=bool(reduction.keep_dims))
-            return [_tensor(np.asarray(total), tl.float32)]
-    return _tree_reduce(reduction, operands)
+def _erf(builder: Any, x: Any) -> Any:
+    exact = torch.from_numpy(x.data.astype(np.float64)).erf().numpy()
+    return TensorHandle(exact.astype(x.data.dtype), x.dtype.scalar)
 
 
-def install() -> None:
+def _reduce_through_descriptor(builder: Any, kind: Any, descriptor: Any, value: Any, offsets: Any) -> None:
+    name, dtype = kind.name, value.dtype.scalar
+    if dtype.is_floating() and name != "ADD":
+        raise CannotEmulate(f"Only a GPU can run a descriptor's atomic {name.lower()} of floats.")
+    if dtype.is_floating():
+        name = "FADD"
+    elif dtype.is_int_unsigned() and name in ("MIN", "MAX"):
+        name = f"U{name}"
+    pointers, mask = descriptor.materialize_pointers(offsets)
+    ir = interpreter._ir
+    ordering = ir.MEM_SEMANTIC.RELAXED, ir.MEM_SYNC_SCOPE.GPU
+    builder.create_atomic_rmw(getattr(ir.ATOMIC_OP, name), pointers, value, mask, *ordering)
+
+
+def patches() -> list[Patch]:
     builder = InterpreterBuilder
-    builder.create_fma = _fused_multiply_add
-    for name in ("unary_op", "binary_op", "ternary_op", "create_fma", "create_rsqrt"):
-        setattr(builder, name, _through_fp32(getattr(builder, name)))
-    for name in ("cast_impl", "create_fp_to_fp"):
-        setattr(builder, name, _rounding_casts(getattr(builder, name)))
-    builder.create_atomic_rmw = _with_bf16_atomics(builder.create_atomic_rmw)
-    builder.get_bf16 = lambda _, value: TensorHandle(round_to_bf16(np.array([value])), tl.bfloat16)
-    ReduceOps.apply_impl = _reduce
+    methods = {
+        "unary_op": _through_fp32(builder.unary_op),
+        "binary_op": _through_fp32(_binary),
+        "ternary_op": _through_fp32(builder.ternary_op),
+        "create_fma": _through_fp32(_fused_multiply_add),
+        "create_rsqrt": _through_fp32(builder.create_rsqrt),
+        "cast_impl": _rounding_casts(builder.cast_impl),
+        "create_fp_to_fp": _rounding_casts(builder.create_fp_to_fp),
+        "create_atomic_rmw": _with_16_bit_atomics(builder.create_atomic_rmw),
+        "create_descriptor_reduce": _reduce_through_descriptor,
+        "create_dot": _dot,
+        "create_erf": _erf,
+        "create_maxnumf": lambda self, a, b: self.binary_op(a, b, np.fmax),
+        "create_minnumf": lambda self, a, b: self.binary_op(a, b, np.fmin),
+        "get_bf16": lambda _, value: TensorHandle(round_to_bf16(np.array([value])), tl.bfloat16),
+    }
+    return [(builder, name, method) for name, method in methods.items()]

@@ -6,6 +6,7 @@ JITFunctions, which torch traces and analyses as usual, and only the launch is i
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,14 +15,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from normlab.worker.internals import arithmetic, cuda_stand_ins, interpreter
+from normlab.worker.internals import autotuning, bounds, building, cuda_stand_ins, interpreter
 
 
 class _StandInDriver:
     """Gives torch's analysis a GPU to build Triton IR for. Without one it fails on every kernel."""
 
+    utils = SimpleNamespace(get_device_properties=cuda_stand_ins.properties_for_triton)
+
     def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", 90, 32)
+        return building.TARGET
 
     def get_active_torch_device(self) -> torch.device:
         return torch.device("cpu")
@@ -33,17 +36,15 @@ class _StandInDriver:
         return 0
 
     def get_benchmarker(self) -> Callable[..., list[float]]:
-        def run_once(launch: Callable[[], None], **options: Any) -> list[float]:
-            launch()  # times mean nothing here, but what a trial launch leaves behind does
-            return [1.0, 1.0, 1.0]
-
-        return run_once
+        return autotuning.launch_once
 
 
-def _run_eagerly(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+def _run_eagerly(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> building.BuiltKernel:
+    built = building.build_eager(kernel, args, kwargs)
     if not warmup:
-        declared = {parameter.name: parameter.annotation_type for parameter in kernel.params}
-        interpreter.launch(kernel, grid, interpreter.bind(kernel, args, kwargs), declared)
+        arguments = interpreter.bind(kernel, args, kwargs)
+        bounds.launch_on_cpu(kernel, grid, arguments, interpreter.declared_types(kernel))
+    return built
 
 
 class InterpretedLauncher:
@@ -63,7 +64,14 @@ class InterpretedLauncher:
             names = [parameter.name for parameter in self.fn.params if not parameter.is_constexpr]
         given = dict(zip(names, args[:count], strict=True)) | self.triton_meta["constants"] | self.config
         grid = self._grid(dict(zip(extra_names, args[count:], strict=True)))
-        interpreter.launch(self.fn, grid, interpreter.bind(self.fn, (), given), self.triton_meta["signature"])
+        arguments, signature = interpreter.bind(self.fn, (), given), self.triton_meta["signature"]
+        constants = {
+            name: value
+            for name, value in arguments.items()
+            if name in self.triton_meta["constants"] or signature.get(name, "constexpr") == "constexpr"
+        }
+        building.build_declared(self.fn, signature, constants)
+        bounds.launch_on_cpu(self.fn, grid, arguments, signature)
 
     def _grid(self, extra: dict[str, int]) -> list[int]:
         expressions = self.inductor_meta.get("fixed_grid") or next(
@@ -79,7 +87,7 @@ def enable() -> None:
     """Call before anything is compiled. It lasts as long as the process."""
     torch.utils._triton.has_triton = lambda **_: True  # type: ignore[assignment]
     triton.runtime.driver.set_active(_StandInDriver())
-    arithmetic.install()
+    autotuning.limit_to_one_trial()
     cuda_stand_ins.install()
     JITFunction.run = torch.compiler.disable(_run_eagerly)  # after a graph break, Dynamo would trace it
 

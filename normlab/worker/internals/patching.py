@@ -1,8 +1,11 @@
 """Temporary replacement of attributes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+Patch = tuple[Any, str, Any]  # the owner, the name, the new value
+_ABSENT = object()
 
 
 @contextmanager
@@ -13,3 +16,19 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+@contextmanager
+def applied(patches: Sequence[Patch]) -> Iterator[None]:
+    """Many replacements at once. A name that its owner lacked, or inherited, is removed afterwards."""
+    originals = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in patches]
+    for owner, name, value in patches:
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for owner, name, original in originals:
+            if original is not _ABSENT:
+                setattr(owner, name, original)
+            elif name in vars(owner):
+                delattr(owner, name)

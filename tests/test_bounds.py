@@ -1,0 +1,171 @@
+"""Loads and stores that leave their tensor, and unusual ones that do not."""
+
+import subprocess
+import sys
+from collections import namedtuple
+from contextlib import contextmanager
+from pathlib import Path
+
+import jinja2
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from normlab.worker.internals import bounds
+
+on_cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="it is about the CPU emulation")
+
+
+@contextmanager
+def _on_copies(**options):
+    found = bounds.Bounds()
+    with bounds.rehearsing(found, **options):
+        yield found
+
+
+@pytest.fixture(params=[bounds.checking, _on_copies])
+def checking(request):
+    """The second is what `checking` does on a GPU."""
+    return request.param
+
+
+@triton.jit
+def _read(X, offsets, mask):
+    return tl.load(X + offsets, mask)
+
+
+@triton.jit
+def _shifted_copy(X, Y, read_at, write_at, count):
+    lanes = tl.arange(0, 128)
+    values = _read(X, read_at + lanes, lanes < count)
+    tl.store(Y + write_at + lanes, values, lanes < count)
+
+
+@pytest.mark.parametrize("shift", [1, -1, 2**44, -(2**50)])
+@pytest.mark.parametrize("access", ["load", "store"])
+def test_a_stray_is_reported_once_at_its_line_and_the_call_goes_on(device, checking, access, shift):
+    x, y = torch.ones(96, device=device), torch.zeros(96, device=device)
+    shifts = (shift, 0) if access == "load" else (0, shift)
+    with checking() as found:
+        _shifted_copy[(3,)](x, y, *shifts, 96)
+    (stray,) = found.strays
+    assert (stray.kernel, stray.access, found.unchecked) == ("_shifted_copy", access, [])
+    file, line = stray.location.split(":")
+    assert file.endswith("test_bounds.py") and f"tl.{access}(" in stray.source_line
+    assert Path(__file__).read_text().splitlines()[int(line) - 1].strip() == stray.source_line
+    assert y[1:-1].eq(abs(shift) == 1).all()
+
+
+def test_a_stray_into_another_argument_is_caught_and_does_no_harm(device, checking):
+    x, y = torch.ones(96, device=device), torch.zeros(96, device=device)
+    x[0] = 5
+    with checking() as found:
+        _shifted_copy[(1,)](x, y, 0, (x.data_ptr() - y.data_ptr()) // 4 + 1, 8)
+    assert [stray.access for stray in found.strays] == ["store"] and x[1] == 1
+
+
+@triton.jit
+def _overreach(X):
+    lanes = tl.arange(0, 16)
+    tl.atomic_add(X + lanes, 1)
+    tl.atomic_cas(X + 12, 0, 1)
+    block = tl.make_block_ptr(X, (12,), (1,), (0,), (16,), (0,))
+    tl.store(block, tl.load(block, boundary_check=(0,)))
+    tl.store(X + lanes, tl.load(block), lanes < 12)
+
+
+def test_atomics_and_block_pointers_are_checked(device, checking):
+    x = torch.zeros(12, dtype=torch.int32, device=device)
+    with checking() as found:
+        _overreach[(1,)](x)
+    assert [stray.access for stray in found.strays] == ["store", "store", "store", "load"]
+    assert x.eq(1).all()
+
+
+@triton.jit
+def _interleave(pair, descriptor):
+    lanes = tl.arange(0, 16)
+    descriptor.store([0], tl.load(tl.where(lanes % 2 == 0, pair.even, pair.odd) + lanes - 4))
+
+
+def test_tuples_descriptors_selected_pointers_and_views_are_no_strays(device, checking):
+    even, odd = torch.zeros(16, device=device), torch.ones(16, device=device)
+    out = torch.full((12,), 7.0, device=device)
+    with checking() as found:
+        _interleave[(1,)](
+            namedtuple("Pair", "even odd")(even[4:], odd[4:]), TensorDescriptor.from_tensor(out, [16])
+        )
+    assert found == bounds.Bounds() and out.tolist() == [0, 1] * 6
+
+
+@triton.jit
+def _fill_each(TABLE):
+    tl.store(tl.load(TABLE + tl.program_id(0)).to(tl.pointer_type(tl.float32)) + tl.arange(0, 4), 3.0)
+
+
+def test_a_pointer_table_runs_and_is_said_to_be_unchecked(device, checking):
+    tensors = [torch.zeros(4, device=device) for _ in range(2)]
+    with checking() as found:
+        _fill_each[(2,)](torch.tensor([tensor.data_ptr() for tensor in tensors], device=device))
+    assert not found.strays and "_fill_each" in found.unchecked[0] and torch.cat(tensors).eq(3).all()
+
+
+@triton.jit
+def _clear_own_element(X):
+    tl.store(X + tl.program_id(0), 0.0)
+
+
+def test_a_long_launch_is_sampled_from_both_ends(device):
+    x = torch.zeros(10**6, device=device)
+    with _on_copies(seconds=0.5) as found:
+        _clear_own_element[(10**6 + 1,)](x)
+    assert found.strays and "only some of its programs" in found.unchecked[0]
+
+
+@pytest.mark.gpu
+def test_a_launch_that_skips_triton_is_said_to_be_unchecked():
+    x = torch.zeros(96, device="cuda")
+    built = _clear_own_element[(1,)](x)
+    with bounds.checking() as found:
+        built[(1, 1, 1)](x)
+    assert "_clear_own_element" in found.unchecked[0]
+
+
+@on_cpu_only
+def test_unwatched_a_near_load_reads_nan_and_other_strays_are_illegal():
+    x, y = torch.ones(96), torch.zeros(96)
+    _shifted_copy[(1,)](x, y, 2, 0, 96)
+    assert y[:94].eq(1).all() and y[94:].isnan().all()
+    with pytest.raises(MemoryError, match=r"illegal memory access.*tl\.load"):
+        _shifted_copy[(1,)](x, y, 2**40, 0, 96)
+    with pytest.raises(MemoryError, match=r"illegal memory access.*tl\.store"):
+        _shifted_copy[(1,)](x, y, 0, 2, 96)
+
+
+_SCRIPT = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def copy(X, Y, read, written):
+    lanes = tl.arange(0, 128)
+    tl.store(Y + lanes, tl.load(X + lanes, lanes < read), lanes < written)
+
+for counts in ((96, 96), (97, 96), (96, 97)):
+    try:
+        copy[(1,)](torch.ones(100)[4:], torch.ones(96), *counts)
+        print("passed")
+    except Exception as error:
+        print(error)
+"""
+
+
+def test_a_script_can_check_bounds_without_normlab(tmp_path):
+    template = Path(bounds.__file__).parents[2] / "diagnose" / "templates" / "bounds.py.j2"
+    preamble = "import os\nos.environ['TRITON_INTERPRET'] = '1'\n"
+    script = tmp_path / "script.py"
+    script.write_text(preamble + jinja2.Template(template.read_text()).render() + _SCRIPT)
+    sound, load, store = subprocess.check_output([sys.executable, script], text=True).splitlines()
+    assert sound == "passed" and "out-of-bounds load" in load and "out-of-bounds store" in store

@@ -1,0 +1,289 @@
+"""Kernels and launch code give on the CPU what they give on a GPU. Most of these run on either."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.language import exp2, static_range
+from triton.language.extra import libdevice
+from triton.language.extra.cuda.libdevice import erf
+
+from normlab.core.errors import CannotEmulate
+from normlab.worker import memory
+from normlab.worker.internals import autotuning, precision
+
+on_cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="it is about the CPU emulation")
+
+
+def _normal(*shape, device, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+
+
+@triton.jit
+def _product(A, B, C, PRECISION: tl.constexpr = "", FORBID: tl.constexpr = False):
+    tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    a, b = tl.load(A + tile), tl.load(B + tile)
+    if FORBID:
+        tl.store(C + tile, tl.dot(a, b, allow_tf32=False))
+    elif PRECISION == "":
+        tl.store(C + tile, tl.dot(a, b))
+    else:
+        tl.store(C + tile, tl.dot(a, b, input_precision=PRECISION))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "is_tf32"),
+    [
+        (torch.bfloat16, {}, False),
+        (torch.float16, {}, False),
+        (torch.float32, {}, True),
+        (torch.float32, {"PRECISION": "ieee"}, False),
+        (torch.float32, {"PRECISION": "tf32x3"}, False),
+        (torch.float32, {"FORBID": True}, False),
+    ],
+)
+def test_a_product_has_the_precision_that_it_asks_for(device, dtype, options, is_tf32):
+    a, b = _normal(2, 64, 64, device=device, dtype=dtype)
+    c = torch.empty(64, 64, device=device)
+    with precision.watching_tf32() as tf32:
+        _product[(1,)](a, b, c, **options)
+    if is_tf32:
+        a, b = ((operand.view(torch.int32) >> 13 << 13).view(dtype) for operand in (a, b))
+    assert tf32.used == is_tf32
+    torch.testing.assert_close(c.double(), a.double() @ b.double(), rtol=0, atol=5e-5)
+
+
+def test_the_default_precision_can_be_set_in_the_environment(device, monkeypatch):
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
+    a, b, c = _normal(3, 64, 64, device=device)
+    with precision.watching_tf32() as tf32:
+        triton.jit(_product.fn)[(1,)](a, b, c)
+    assert not tf32.used
+    torch.testing.assert_close(c.double(), a.double() @ b.double(), rtol=0, atol=5e-5)
+
+
+@triton.jit
+def _attention(Q, K, V, OUT, length, scale):
+    rows = tl.program_id(0) * 16 + tl.arange(0, 16)
+    q = tl.load(Q + rows[:, None] * 16 + tl.arange(0, 16)[None, :], rows[:, None] < length, 0.0)
+    keys = tl.make_block_ptr(K, (length, 16), (16, 1), (0, 0), (16, 16), (1, 0))
+    values = tl.make_block_ptr(V, (length, 16), (16, 1), (0, 0), (16, 16), (1, 0))
+    peak, total = tl.full([16], -float("inf"), tl.float32), tl.zeros([16], tl.float32)
+    out = tl.zeros([16, 16], tl.float32)
+    for start in tl.range(0, min(length, (tl.program_id(0) + 1) * 16), 16, num_stages=2):
+        scores = tl.dot(q, tl.trans(tl.load(keys, boundary_check=(0,), padding_option="zero"))) * scale
+        columns = start.to(tl.int64) + tl.arange(0, 16)
+        scores = tl.where(columns[None, :] <= rows[:, None], scores, -float("inf"))
+        new_peak = tl.maximum(peak, scores.max(1))
+        weights, decay = exp2(scores - new_peak[:, None]), exp2(peak - new_peak)
+        v = tl.load(values, boundary_check=(0,), padding_option="zero")
+        out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        keys, values = tl.advance(keys, (16, 0)), values.advance((16, 0))
+    block = tl.make_block_ptr(OUT, (length, 16), (16, 1), (tl.program_id(0) * 16, 0), (16, 16), (1, 0))
+    tl.store(block, (out / total[:, None]).to(q.dtype), boundary_check=(0,))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_causal_attention(device, dtype):
+    q, k, v = _normal(3, 40, 16, device=device, dtype=dtype)
+    out = torch.empty_like(q)
+    _attention[(3,)](q, k, v, out, 40, 1.44269504 / 4)
+    truth = torch.nn.functional.scaled_dot_product_attention(
+        q.double(), k.double(), v.double(), is_causal=True
+    )
+    assert (out - truth).norm() < torch.finfo(dtype).eps * truth.norm()
+
+
+@triton.jit
+def _larger(a, b):
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def _miscellany(X, OUT, LOCK, TOTAL):
+    lanes = tl.arange(0, 16)
+    x = tl.load(X + lanes)
+    tl.store(OUT + lanes, tl.cumsum(x.to(tl.float32), 0, reverse=True))
+    tl.store(OUT + 16 + lanes, tl.associative_scan(x.to(tl.float32), 0, _larger))
+    tl.store(OUT + 32 + lanes, tl.argmax(x, 0))
+    tl.store(OUT + 48 + lanes, tl.where(x > 0 and not lanes < 8, 1.0, 0.0))
+    tl.store(OUT + 64 + lanes, tl.where((tl.sum(x.to(tl.float32) * x) > 0) & (lanes < 8), 1.0, 0.0))
+    while tl.atomic_cas(LOCK, 0, 1) == 1:
+        pass
+    for _ in static_range(2):
+        tl.atomic_add(TOTAL + lanes, x)
+    tl.atomic_xchg(LOCK, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_scans_argmax_logic_locks_and_atomics(device, dtype):
+    x, lanes = _normal(16, device=device, dtype=dtype), torch.arange(16, device=device)
+    out, total = torch.empty(5, 16, device=device), torch.zeros_like(x)
+    _miscellany[(1,)](x, out, torch.zeros(1, dtype=torch.int32, device=device), total)
+    rows = x.float().flip(0).cumsum(0).flip(0), x.cummax(0)[0], x.argmax().expand(16), (x > 0) & (lanes >= 8)
+    torch.testing.assert_close(out, torch.stack([row.float() for row in (*rows, lanes < 8)]))
+    assert torch.equal(total, 2 * x)
+
+
+@triton.jit
+def _special(X, OUT):
+    lanes = tl.arange(0, 16)
+    x = tl.load(X + lanes)
+    tl.store(OUT + lanes, erf(x) + libdevice.tanh(x) + tl.extra.cuda.libdevice.expm1(x) + libdevice.sin(x))
+    tl.store(OUT + 16 + lanes, tl.where(libdevice.isnan(libdevice.log1p(x)), 1.0, 0.0))
+    tl.store(OUT + 32 + lanes, libdevice.pow(x, 3) + libdevice.div_rn(x, 3.0) + libdevice.llrint(x))
+    tl.store(OUT + 48 + lanes, x.to(tl.float8e4nv).to(tl.float32))
+
+
+def test_libdevice_and_fp8(device):
+    x, out = _normal(16, device=device), torch.empty(4, 16, device=device)
+    _special[(1,)](x, out)
+    rows = (
+        x.erf() + x.tanh() + x.expm1() + x.sin(),
+        x < -1,
+        x**3 + x / 3 + x.round(),
+        x.to(torch.float8_e4m3fn),
+    )
+    torch.testing.assert_close(out, torch.stack([row.float() for row in rows]))
+
+
+@triton.jit
+def _by_descriptor(X, Y):
+    source = tl.make_tensor_descriptor(X, [3, 16], [16, 1], [4, 16])
+    target = tl.make_tensor_descriptor(Y, [3, 16], [16, 1], [4, 16])
+    if tl.program_id(0) == 0:
+        target.atomic_add([0, 0], source.load([0, 0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_an_atomic_add_through_a_descriptor(device, dtype):
+    triton.set_allocator(lambda size, alignment, stream: torch.empty(size, device="cuda", dtype=torch.int8))
+    x, y = _normal(3, 16, device=device, dtype=dtype), torch.ones(3, 16, device=device, dtype=dtype)
+    _by_descriptor[(2,)](x, y)
+    assert torch.equal(y, x + 1)
+
+
+@triton.jit
+def _in_assembly(X):
+    tl.store(X, tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.load(X)], tl.float32, True, 1))
+
+
+@triton.jit
+def _rounded_down(X):
+    tl.store(X, libdevice.add_rd(tl.load(X), 1.0))
+
+
+@on_cpu_only
+@pytest.mark.parametrize(
+    ("kernel", "feature"), [(_in_assembly, "inline assembly"), (_rounded_down, "add_rd")]
+)
+def test_what_only_a_gpu_can_run_is_named(kernel, feature):
+    with pytest.raises(CannotEmulate, match=feature):
+        kernel[(1,)](torch.ones(1))
+
+
+@triton.jit
+def _changes_type_in_a_loop(X, count):
+    total = 0
+    for index in range(count):
+        total += tl.load(X + index)
+    tl.store(X, total)
+
+
+@triton.jit
+def _changes_shape_in_a_branch(X, count):
+    value = tl.load(X + tl.arange(0, 2))
+    if count > 100:
+        value = tl.load(X + tl.arange(0, 4))
+    tl.store(X, tl.sum(value))
+
+
+@pytest.mark.parametrize("kernel", [_changes_type_in_a_loop, _changes_shape_in_a_branch])
+def test_a_kernel_that_does_not_build_is_refused(device, kernel):
+    with pytest.raises(triton.CompilationError):
+        kernel[(1,)](torch.ones(4, device=device), 4)
+
+
+def _counter():
+    """An autotuned kernel that adds its STEP. The first config is pruned, and the second does not build."""
+    hooked = []
+    configs = [triton.Config({"STEP": step}, pre_hook=hooked.append) for step in range(1, 30)]
+
+    @triton.autotune(configs, key=[], prune_configs_by={"early_config_prune": lambda all, _, **__: all[1:]})
+    @triton.jit
+    def count(X, STEP: tl.constexpr):
+        tl.static_assert(STEP != 2)
+        tl.store(X, tl.load(X) + STEP)
+
+    return count, hooked
+
+
+def test_first_config_only_launches_once_and_remembers_nothing(device):
+    (count, hooked), x = _counter(), torch.zeros(1, device=device)
+    with autotuning.first_config_only():
+        count[(1,)](x)
+    assert x.item() == hooked[-1]["STEP"] == 3 and not count.cache and len(count.configs) == 29
+
+
+@on_cpu_only
+def test_tuning_costs_one_trial_and_its_residue_shows():
+    (count, _), x = _counter(), torch.zeros(1)
+    count[(1,)](x)
+    assert x.item() == 6
+    count[(1,)](x)
+    assert x.item() == 9
+
+
+@triton.jit
+def _add(X, Y, amount):
+    lanes = tl.arange(0, 16)
+    tl.store(Y + lanes, tl.load(X + lanes) + amount)
+
+
+def _makes_cuda_tensors(x):
+    y = torch.empty(16, device="cuda")
+    _add[(1,)](x.cuda(), y, 1.0)
+    ones = torch.ones(16, device=torch.device("cuda", torch.cuda.current_device()))
+    return y.to("cuda") + ones * torch.tensor(2.0, device="cuda:0") + torch.zeros_like(x, device=0)
+
+
+def _asks_about_the_gpu(x):
+    y = torch.empty_like(x)
+    properties = triton.runtime.driver.active.utils.get_device_properties(torch.cuda.current_device())
+    assert properties["multiprocessor_count"] == torch.cuda.get_device_properties(0).multi_processor_count
+    assert torch.cuda.device_count() > 0 and torch.cuda.get_device_capability(x.device) >= (8, 0)
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.device(x.device.index), torch.cuda.stream(side):
+        _add[(1,)](x, y, 3.0)
+    torch.cuda.synchronize()
+    return y
+
+
+@on_cpu_only
+@pytest.mark.parametrize("function", [_makes_cuda_tensors, _asks_about_the_gpu])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_launch_code_that_names_cuda_runs(function, is_compiled):
+    x = torch.arange(16.0)
+    run = torch.compile(function, backend="aot_eager") if is_compiled else function
+    assert torch.equal(run(x), x + 3)
+
+
+@on_cpu_only
+def test_torch_and_normlab_see_no_gpu():
+    for module in ("torch.cuda", "normlab.worker"):
+        assert eval("torch.cuda.device_count()", {"torch": torch, "__name__": module}) == 0
+    assert not torch.cuda.is_available() and not torch.cuda.is_initialized()
+
+
+def test_resizing_and_out_arguments_get_the_poison(device):
+    grown, whole = torch.ones(2, device=device), torch.ones(8, device=device)
+    with memory.holding("nan", device):
+        grown.resize_(2, 3)
+        torch.empty(2, out=whole[4:6])
+        fresh = torch.empty(5, out=torch.ones(0, device=device))
+        counted = torch.arange(4.0, out=torch.ones(0, device=device))
+    assert grown.flatten().isnan().tolist() == [False] * 2 + [True] * 4
+    assert whole.isnan().tolist() == [False] * 4 + [True] * 2 + [False] * 2
+    assert fresh.isnan().all() and counted.tolist() == [0, 1, 2, 3]

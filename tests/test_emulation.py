@@ -205,6 +205,12 @@ def test_a_kernel_that_does_not_build_is_refused(device, kernel):
         kernel[(1,)](torch.ones(4, device=device), 4)
 
 
+def test_a_grid_that_is_too_long_on_its_second_axis_is_refused(device):
+    x = torch.ones(16, device=device)
+    with pytest.raises(RuntimeError, match="invalid argument"):
+        _add[(1, 65536)](x, x, 1.0)
+
+
 def _counter():
     """An autotuned kernel that adds its STEP. The first config is pruned, and the second does not build."""
     hooked = []
@@ -266,7 +272,7 @@ def _asks_about_the_gpu(x):
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_launch_code_that_names_cuda_runs(function, is_compiled):
     x = torch.arange(16.0)
-    run = torch.compile(function, backend="aot_eager") if is_compiled else function
+    run = torch.compile(function, backend="aot_eager", fullgraph=True) if is_compiled else function
     assert torch.equal(run(x), x + 3)
 
 

@@ -26,6 +26,7 @@ from normlab.worker.internals.rewriting import OutOfTime
 
 _SECONDS_FOR_A_KERNEL = 3.0
 _MOST_BYTES_COPIED = 2**30
+_LONGEST_LATER_AXIS = 65535  # CUDA's limit
 
 
 @dataclass
@@ -51,6 +52,10 @@ def launch_on_cpu(kernel: Any, grid: Any, arguments: Mapping[str, Any], signatur
     name, bounds = kernel.fn.__name__, _open_checks[-1] if _open_checks else None
     memory = Memory(name, bounds.add if bounds else None)
     sizes = interpreter.grid_sizes(grid, arguments)
+    if min(sizes) > 0 and max(sizes[1:]) > _LONGEST_LATER_AXIS:
+        raise RuntimeError(
+            f"invalid argument: only a grid's first axis may exceed {_LONGEST_LATER_AXIS}: {sizes}"
+        )
     interpreter.run(kernel, arguments, signature, sizes, itertools.product(*map(range, sizes)), memory)
     if bounds and memory.has_unknown_pointers:
         bounds.leave_out(name, "It follows pointers that it makes from integers.")

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from triton import knobs
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler.code_generator import ast_to_ttir
@@ -18,14 +19,14 @@ from normlab.worker.internals.patching import replaced
 
 TARGET = GPUTarget("cuda", 90, 32)
 _run_on_a_gpu = JITFunction.run
-_built_ir: dict[str, str] = {}
+_built_ir: dict[tuple[str, str | None], str] = {}
 
 
 def _triton_ir(source: Any, options: Mapping[str, Any]) -> str:
     backend = make_backend(TARGET)
     parsed = backend.parse_options(dict(options))
     source.attrs = {}  # alignment has no bearing on whether a kernel builds
-    key = source.hash()
+    key = source.hash(), knobs.language.fp32_default
     if key not in _built_ir:
         context = ir.context()
         ir.load_dialects(context)

@@ -80,7 +80,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "current_stream": lambda device=None: _STREAM,
     "default_stream": lambda device=None: _STREAM,
     "stream": lambda stream: nullcontext(),
-    **dict.fromkeys(("init", "set_device", "set_stream", "synchronize"), _nothing),
+    **dict.fromkeys(("set_device", "set_stream", "synchronize"), _nothing),
 }
 
 
@@ -147,7 +147,7 @@ def _allocate_on_cpu() -> torch.library.Library:
         warnings.simplefilter("ignore")  # the notice that a kernel is overridden
         for operator in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
             library.impl(operator, redirected(operator), "CUDA")
-    torch.cuda._lazy_init = _for_targets_only(torch.cuda._lazy_init, _nothing)
+    torch.cuda._lazy_init = _nothing
     # torch asks the driver which device "cuda" means. From 2.9 it can do without.
     getattr(torch._C, "_ensureCUDADeviceGuardSet", _nothing)()
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign, assignment]

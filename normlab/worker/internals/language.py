@@ -18,7 +18,7 @@ from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder, 
 from triton.runtime.jit import JITFunction
 
 from normlab.core.errors import CannotEmulate
-from normlab.worker.internals import arithmetic, reductions, rewriting
+from normlab.worker.internals import arithmetic, reductions, rewriting, shortcuts
 from normlab.worker.internals.libdevice import call_external
 from normlab.worker.internals.patching import Patch, applied
 
@@ -92,6 +92,7 @@ def _patches() -> list[Patch]:
         *_block_pointer_methods(),
         *arithmetic.patches(),
         *reductions.patches(),
+        *shortcuts.patches(),
         *[(tl.tensor, name, _as_method(value)) for name, value in jitted_methods.items()],
         *[(module, "range", rewriting.device_range) for module in (tl, tl.core)],
         *[(module, "inline_asm_elementwise", _refuse_assembly) for module in (tl, tl.core)],

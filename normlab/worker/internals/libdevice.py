@@ -89,7 +89,7 @@ def _evaluate(name: str, operands: list[np.ndarray], result: np.dtype) -> np.nda
         return _TO_INTEGER[conversion[1]](operands[0])
     if re.fullmatch(r"\w+2(float|double)_rn", name):
         return operands[0]
-    # A symbol marks its type with f or d: at the end (tanhf), or at the start if it names a rounding (fadd_rn).
+    # A symbol marks its type with f or d, at its end (tanhf) or at its start (fadd_rn).
     plain = name.removeprefix("fast_").removesuffix("_rn")
     for stem in (plain, re.sub("[fd]$", "", plain), re.sub("^[fd]", "", plain)):
         if stem in _IN_ITS_OWN_TYPE:

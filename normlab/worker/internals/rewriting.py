@@ -123,7 +123,7 @@ def _rewritten(function: Callable[..., Any], source: str) -> types.CodeType:
 
 
 def as_python(jitted: Any, replacements: Mapping[int, Any], deadline: float) -> Callable[..., Any]:
-    """`replacements` is keyed by identity, because kernels hold Triton's functions under names of their own."""
+    """`replacements` is keyed by identity, as kernels hold Triton's functions under names of their own."""
 
     def check_time() -> None:
         if time.monotonic() > deadline:

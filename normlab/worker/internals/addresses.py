@@ -39,7 +39,7 @@ class Memory:
     """
 
     def __init__(self, kernel: str, report: Callable[[Stray], None] | None = None, on_copies: bool = False):
-        self.has_illegal_access = False
+        self.has_strayed = False
         self.has_unknown_pointers = False
         self._kernel = kernel
         self._report = report
@@ -98,7 +98,7 @@ class Memory:
         return distances
 
     def _found(self, access: str, is_illegal: bool) -> None:
-        self.has_illegal_access |= is_illegal
+        self.has_strayed = True
         if self._report is None and not is_illegal:
             return
         file, line = rewriting.users_line(sys._getframe())

@@ -96,7 +96,7 @@ def _rehearse(kernel: Any, grid: Any, arguments: dict[str, Any], bounds: Bounds,
 
 @contextmanager
 def rehearsing(bounds: Bounds, seconds: float = _SECONDS_FOR_A_KERNEL) -> Iterator[None]:
-    """Interprets each launch on copies first. One that would do harm is replaced by its interpretation."""
+    """Interprets each launch on copies first. One that strays could end the process, so it is not run."""
     run = JITFunction.run
     seconds_left: dict[int, float] = defaultdict(lambda: seconds)
     is_rehearsed = False
@@ -111,7 +111,7 @@ def rehearsing(bounds: Bounds, seconds: float = _SECONDS_FOR_A_KERNEL) -> Iterat
         arguments = interpreter.bind(kernel, args, kwargs)
         memory = _rehearse(kernel, grid, arguments, bounds, seconds_left[id(kernel)])
         seconds_left[id(kernel)] -= time.monotonic() - started
-        if memory.has_illegal_access:
+        if memory.has_strayed:
             memory.copy_back()
             return built
         is_rehearsed = True

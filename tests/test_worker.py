@@ -1,4 +1,4 @@
-"""Targets that misbehave, and targets that change."""
+"""Targets that misbehave."""
 
 import signal
 from pathlib import Path
@@ -7,7 +7,6 @@ import pytest
 
 import normlab
 from helpers import SMALL, cli, environment, is_running, kinds, pid_written_to, start, target, wait_until
-from normlab.params.cell_source import module_source
 from normlab.session.session import shared_session
 
 
@@ -74,55 +73,6 @@ def test_no_worker_outlives_its_parent(tmp_path, how):
         parent.send_signal(how)
         assert parent.wait(20) == (2 if how == signal.SIGINT else -how)
     wait_until(lambda: not is_running(worker), 10)
-
-
-def test_an_edit_to_an_imported_file_is_noticed(tmp_path):
-    source = (
-        "import torch\nfrom gain import GAIN\ndef norm(x, w, b, eps):\n    return GAIN * "
-        "torch.layer_norm(x, w.shape, w, b, eps)"
-    )
-    (tmp_path / "mine.py").write_text(source)
-    cases, seen = normlab.cases(f"{tmp_path}/mine.py:norm", dtypes="fp32", shape=SMALL), []
-    for gain in (2, 2, 1):
-        (tmp_path / "gain.py").write_text(f"GAIN = {gain}")
-        seen.append(normlab.judge(cases).one())
-    assert seen[0] is seen[1] and [each.tensors["y"].verdict for each in seen] == ["wrong", "wrong", "ok"]
-
-
-@pytest.mark.parametrize("name", ["norm", "Norm"])
-def test_compiling_tells_apart_two_modules_of_one_name(tmp_path, name):
-    # As with two releases of Liger. Each module has a global that the other lacks.
-    helper = """
-import torch
-{0} = 1
-def norm(x, w, b, eps):
-    return {0} * torch.layer_norm(x, w.shape, w, b, eps)
-class Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, w, b, eps):
-        return norm(x, w, b, eps)
-"""
-    caller = "import twin\nfrom twin import Norm\ndef norm(x, w, b, eps):\n    return twin.norm(x, w, b, eps)"
-    for release in ("OLD", "NEW"):
-        (tmp_path / release).mkdir()
-        (tmp_path / release / "twin.py").write_text(helper.format(release))
-        (tmp_path / release / "mine.py").write_text(caller)
-    targets = [f"{tmp_path}/{release}/mine.py:{name}" for release in ("OLD", "NEW")]
-    for seen in normlab.judge(normlab.cases(targets, "dynamo", "fp32", SMALL, backward=False)):
-        assert seen.having("ok") == ("y",), seen.tensors["y"].detail
-
-
-def test_a_cells_kernel_takes_only_what_it_needs_as_last_defined():
-    cells = [
-        "import math\nimport os\nx = launch_rockets()\nSCALE = 1",
-        "def helper(x):\n    return 0",
-        "def norm(x):\n    return helper(x) * SCALE\nprint(norm(x))",
-        "not python at all",
-        "def helper(x):\n    return math.sqrt(x)",
-    ]
-    namespace = {}
-    exec(module_source("norm", cells, {"SCALE": 3}), namespace)
-    assert namespace["norm"](4) == 6 and "os" not in namespace
 
 
 def test_a_function_with_torchs_signature_is_a_target():

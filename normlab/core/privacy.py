@@ -20,7 +20,7 @@ def public_path(path: str | Path) -> str:
     text = str(path)
     if not text.startswith(("/", "~", "file://")):
         return text
-    if installed := re.search(r"/(?:site|dist)-packages/(.+)", text):
+    if installed := re.search(r"/(?:site-packages|dist-packages|normlab-live-[0-9a-f]{24})/(.+)", text):
         return installed[1]
     file = Path(text)
     root = file.parent

@@ -22,6 +22,12 @@ def is_liger(target: str) -> bool:
     return bool(re.fullmatch(rf"liger(=={VERSION})?", target))
 
 
+def live_folder(target: str) -> str:
+    """The folder that holds the copy of a live object, or "" for any other target."""
+    match = re.match(r"/.*?/normlab-live-[0-9a-f]{24}(?=/)", target)
+    return match[0] if match else ""
+
+
 def locate(target: str, op: str = "layer_norm") -> tuple[str, str]:
     """The module or file that holds a target, and its name there."""
     family = "liger" if is_liger(target) else target
@@ -32,5 +38,7 @@ def locate(target: str, op: str = "layer_norm") -> tuple[str, str]:
 
 
 def public_name(target: str) -> str:
+    if folder := live_folder(target):
+        return target.removeprefix(f"{folder}/")
     place, _, name = target.rpartition(":")
     return f"{public_path(place)}:{name}" if place else target

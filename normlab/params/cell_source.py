@@ -1,122 +1,80 @@
-"""Turns a kernel defined in notebook cells into a file that the worker can import."""
+"""Finds the source that a live function was compiled from, in a file or in a notebook's cells."""
 
-import ast
-import hashlib
-import inspect
-import symtable
+import dis
+import functools
+import linecache
+import os
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
-from normlab.core.cache import cache_folder
-from normlab.core.errors import UsageError
+from normlab.core.privacy import public_path
 
-_DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
+
+def _shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def executed_cells() -> list[str]:
     """The cells run so far, or the running script as one cell."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if shell is not None:
+    if shell := _shell():
         return list(shell.history_manager.input_hist_parsed)
     script = getattr(sys.modules["__main__"], "__file__", "")
     return [Path(script).read_text()] if script.endswith(".py") else []
 
 
-def _names_bound(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, _DEFINITIONS):
-        return {statement.name}
-    if isinstance(statement, ast.Import | ast.ImportFrom):
-        return {(alias.asname or alias.name).partition(".")[0] for alias in statement.names}
-    if isinstance(statement, ast.Assign | ast.AnnAssign):
-        nodes = ast.walk(statement)
-        return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    if isinstance(statement, ast.If | ast.Try):
-        blocks = [statement.body, statement.orelse, *(h.body for h in getattr(statement, "handlers", []))]
-        return {name for block in blocks for inner in block for name in _names_bound(inner)}
-    return set()
+def file_name(code: CodeType) -> str:
+    """The name to show. A cell's own name changes each time that it is run."""
+    is_file = os.path.isfile(code.co_filename) and "/ipykernel_" not in code.co_filename
+    return public_path(os.path.abspath(code.co_filename)) if is_file else "notebook_cell.py"
 
 
-def _globals_used(source: str) -> Iterator[str]:
-    """By Python's own scoping, so that a kernel's argument `x` does not bring in the notebook's `x`."""
-    tables = [symtable.symtable(source, "cell", "exec")]
-    while tables:
-        table = tables.pop()
-        tables += table.get_children()
-        yield from (s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced())
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
 
 
-def _statements(cells: list[str]) -> list[tuple[ast.stmt, str]]:
-    found = []
-    for cell in cells:
-        try:
-            body = ast.parse(cell).body
-        except SyntaxError:
-            continue
-        for statement in body:
-            decorators = getattr(statement, "decorator_list", [])
-            first = min([statement.lineno, *(decorator.lineno for decorator in decorators)])
-            whole_lines = "\n".join(cell.splitlines()[first - 1 : statement.end_lineno])
-            found.append((statement, whole_lines if decorators else ast.get_source_segment(cell, statement)))
-    return [(statement, source) for statement, source in found if source]
+def _operands(code: CodeType) -> list[str]:
+    """What the code does, less the details that depend on the statements compiled along with it."""
+    steps = [step for part in nested_code(code) for step in dis.get_instructions(part)]
+    steps = [step for step in steps if step.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP")]
+    return [
+        step.opname if step.arg is None or step.opcode in dis.hasjrel else repr(step.argval)
+        for step in steps
+        if not isinstance(step.argval, CodeType)
+    ]
 
 
-def _extends(statement: ast.stmt, name: str) -> bool:
-    """Such as `op.register_autograd(...)`, or a function under `@op.register_fake`."""
-    calls = [statement.value] if isinstance(statement, ast.Expr) else getattr(statement, "decorator_list", [])
-    return any(ast.unparse(call).startswith(f"{name}.register") for call in calls)
+@functools.lru_cache(maxsize=256)
+def _compiled(text: str) -> list[CodeType]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return list(nested_code(compile(text, "", "exec", dont_inherit=True)))
+    except (SyntaxError, ValueError):
+        return []
 
 
-def module_source(name: str, cells: list[str], namespace: dict[str, Any]) -> str:
-    """The latest definition of `name` and of all that it uses, each after what it needs."""
-    statements = _statements(cells)
-    parts: list[str] = []
-    visited: set[int] = set()
-
-    def include(index: int) -> None:
-        if index not in visited:
-            visited.add(index)
-            statement, source = statements[index]
-            for used in sorted(set(_globals_used(source))):
-                rebinds = used in _names_bound(statement) and not isinstance(statement, _DEFINITIONS)
-                need(used, before=index if rebinds else len(statements))
-            parts.append(source)
-
-    def need(wanted: str, before: int) -> None:
-        value = namespace.get(wanted, namespace)
-        if value is None or type(value) in (bool, int, float, str):
-            parts.append(f"{wanted} = float('{value}')" if type(value) is float else f"{wanted} = {value!r}")
-            return
-        binders = [i for i in range(before) if wanted in _names_bound(statements[i][0])]
-        if not binders:
-            return
-        for index in binders if inspect.ismodule(value) else binders[-1:]:  # import a.b, then import a.c
-            include(index)
-        for index in range(binders[-1], before):
-            if _extends(statements[index][0], wanted):
-                include(index)
-
-    need(name, len(statements))
-    return "\n\n".join(dict.fromkeys(parts)) + "\n"
+def _magic_cells() -> Iterator[str]:
+    """The bodies of cells under a magic such as %%time, which Python keeps no source for."""
+    for cell in reversed(_shell().history_manager.input_hist_raw if _shell() else []):
+        if cell.lstrip().startswith("%%"):
+            yield "\n" + cell.lstrip().partition("\n")[2]
 
 
-def target_of(value: Any) -> str:
-    """The target name for a function or class, whether imported or defined in a cell."""
-    value = getattr(value, "__self__", None) if getattr(value, "__name__", "") == "apply" else value
-    if not callable(value) or not (hasattr(value, "__qualname__") or hasattr(value, "register_fake")):
-        raise UsageError(f"a target is a name, a function or a module class, not a {type(value).__name__}")
-    module = sys.modules.get(getattr(value, "__module__", ""))
-    qualified = getattr(value, "__qualname__", "<op>")
-    if module is not None and module.__name__ != "__main__" and "<" not in qualified:
-        return f"{module.__name__}:{qualified}"
-    namespace = vars(sys.modules["__main__"])
-    cells = executed_cells()
-    bound = {name for statement, _ in _statements(cells) for name in _names_bound(statement)}
-    name = next((name for name, held in namespace.items() if held is value and name in bound), None)
-    if name is None:
-        raise UsageError("the target has no name of its own: define it at the top level of a cell")
-    source = module_source(name, cells, namespace)
-    file = cache_folder(f"cells/{hashlib.sha256(source.encode()).hexdigest()[:16]}") / "notebook_cell.py"
-    file.write_text(source)
-    return f"{file}:{name}"
+def source_of(code: CodeType) -> tuple[str, CodeType] | None:
+    """The text of the file or cell, and the code as it lies there. None if that text is gone."""
+    linecache.checkcache(code.co_filename)
+    own = "".join(linecache.getlines(code.co_filename))
+    is_rewritten = any("@pytest_ar" in part.co_names for part in nested_code(code))  # pytest's asserts
+    operands = _operands(code)
+    for text in [own] if own else _magic_cells():
+        namesakes = [each for each in _compiled(text) if each.co_name == code.co_name]
+        for each in sorted(namesakes, key=lambda each: abs(each.co_firstlineno - code.co_firstlineno)):
+            if is_rewritten or _operands(each) == operands:
+                return text, each
+    return None

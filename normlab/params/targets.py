@@ -6,13 +6,15 @@ from pathlib import Path
 
 from normlab.core.errors import UsageError, unknown
 from normlab.core.privacy import public_path
-from normlab.core.targets import BUILT_IN, FORMS, is_liger, locate
+from normlab.core.targets import BUILT_IN, FORMS, is_liger, live_folder, locate
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 
 
 def parse_target(text: str) -> str:
     """The target's canonical name. Nothing is imported."""
+    if live_folder(text):
+        return text
     compact = text.lower().replace(" ", "")
     if compact in BUILT_IN or is_liger(compact):
         return compact

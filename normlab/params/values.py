@@ -11,7 +11,7 @@ from normlab.core.cases import DTYPES
 from normlab.core.errors import UsageError, unknown
 from normlab.core.privacy import public_path
 from normlab.core.targets import VERSION
-from normlab.params.cell_source import target_of
+from normlab.params.live import target_of
 from normlab.params.targets import parse_target
 
 T = TypeVar("T")

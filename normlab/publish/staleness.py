@@ -14,7 +14,7 @@ from normlab.studies.version_map import chosen_releases
 
 
 def _targets(parameters: dict[str, Any]) -> list[str]:
-    named = [parameters.get(name) for name in ("target", "targets")]
+    named = [parameters.get(name) for name in ("target", "targets", "reference", "example")]
     named += [
         f"liger=={parameters[name]}" for name in ("liger_version", "fixed_version") if parameters.get(name)
     ]

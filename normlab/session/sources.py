@@ -1,45 +1,28 @@
 """Tells when the code behind a target has changed."""
 
-import ast
 import functools
 import hashlib
-from collections.abc import Iterator
 from pathlib import Path
 
-from normlab.core.targets import is_liger, locate
+from normlab.core.targets import is_liger, live_folder, locate
+from normlab.params.imports import imports_of
 from normlab.params.targets import package_path
 
 
-def _with_neighbours(file: Path, seen: set[Path]) -> Iterator[Path]:
-    """The file, and the modules beside it that it imports."""
-    if file in seen or not file.is_file():
-        return
-    seen.add(file)
-    yield file
-    try:
-        nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError):
-        return
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
-    for top in sorted({name.partition(".")[0] for name in names} - {""}):
-        yield from _with_neighbours(file.with_name(f"{top}.py"), seen)
-        yield from sorted(file.with_name(top).rglob("*.py"))
-
-
 def fingerprint(target: str) -> str:
-    """Changes when the target's source is edited."""
+    """Changes when the target's source is edited, or that of any file of the user's that it imports."""
+    if live_folder(target):  # its name changes with its content
+        return ""
     place, _ = locate(target)
     if is_liger(target) or place.partition(".")[0] in ("torch", "normlab"):
         return ""
-    root = Path(place) if place.endswith(".py") else package_path(place)
-    if root is None:
+    if place.endswith(".py") and not Path(place).is_file():
         return ""
-    package = root.parent if (root.parent / "__init__.py").is_file() else root
-    digest = hashlib.sha256()
-    for file in sorted(package.rglob("*.py")) if package.is_dir() else _with_neighbours(root, set()):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()
+    imports = imports_of(place)
+    if not imports.files and (installed := package_path(place)):
+        files = installed.rglob("*.py") if installed.is_dir() else [installed]
+        imports.files = {file: file.read_bytes() for file in files if file.is_file()}
+    return imports.digest()
 
 
 @functools.cache

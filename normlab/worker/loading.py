@@ -1,92 +1,136 @@
-"""Imports a target inside the worker."""
+"""Imports a target inside the worker, or unpacks it if it was a live object."""
 
 import functools
 import importlib
+import importlib.machinery
 import importlib.util
+import itertools
+import json
+import pickle
 import sys
 import types
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from normlab.core.errors import UsageError, unknown
-from normlab.core.targets import is_liger, locate, public_name
-
-_liger_modules: dict[str | None, dict[str, types.ModuleType]] = {}  # by the folder that they came from
-_liger_in_use: list[str | None] = []
-_files: dict[str, types.ModuleType] = {}
-
-
-def _take_modules(package: str) -> dict[str, types.ModuleType]:
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == package}
+from normlab.core.targets import is_liger, live_folder, locate, public_name
+from normlab.params.imports import imports_of, package_root
+from normlab.worker import importing
+from normlab.worker.internals import custom_ops
 
 
-def _use_liger(folder: str | None) -> None:
-    """Swaps releases within one process, which saves importing torch again for each."""
-    if _liger_in_use != [folder]:
-        for previous in _liger_in_use:
-            _liger_modules[previous] = _take_modules("liger_kernel")
-            if previous:
-                sys.path.remove(previous)
-        _liger_in_use[:] = [folder]
-        sys.modules.update(_liger_modules.get(folder, {}))
-        if folder:
-            sys.path.insert(0, folder)
+@dataclass
+class _Loaded:
+    content: Any  # a module, or a live object
+    homes: dict[str, str]  # of the packages that it imports
+    folders: list[str]  # that it needs on sys.path
+    ops: dict[str, Any]  # that it defined
+
+
+_loaded: dict[str, _Loaded] = {}
+_numbers = itertools.count()
+
+
+def _search_first(folders: list[str]) -> None:
+    sys.path[:] = dict.fromkeys([*folders, *sys.path])
+
+
+def _import_liger(place: str, folder: str | None, fresh: bool) -> types.ModuleType:
+    importing.use({"liger_kernel": f"release in {folder}"})
+    if fresh:
+        importing.take_modules("liger_kernel")
     if "liger_kernel.transformers" not in sys.modules:
-        # Its __init__ imports patches for every Hugging Face model, which old releases cannot do with a
-        # new transformers. The norm modules in it need none of that.
-        spec = importlib.util.find_spec("liger_kernel.transformers")
+        sys.path.insert(0, folder or sys.path[0])
+        try:
+            # Its __init__ imports patches for every Hugging Face model, which old releases cannot do with a
+            # new transformers. The norm modules in it need none of that.
+            spec = importlib.util.find_spec("liger_kernel.transformers")
+        finally:
+            del sys.path[0]
         assert spec is not None
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(place)
 
 
-def _import_file(path: str) -> types.ModuleType:
-    if path in _files:
-        return _files[path]
-    file = Path(path)
-    root = file.parent
-    while (root / "__init__.py").is_file():
-        root = root.parent
+def _import_file(file: Path) -> types.ModuleType:
+    root = package_root(file)
     parts = file.relative_to(root).with_suffix("").parts
-    # Another target's folder may have had modules of the same names.
-    for other in {Path(loaded).parent for loaded in _files} - {file.parent}:
-        for name, loaded in list(sys.modules.items()):
-            if Path(vars(loaded).get("__file__") or "/").parent == other and (root / f"{name}.py").is_file():
-                del sys.modules[name]
-    sys.path.insert(0, str(root))
     if len(parts) > 1:
-        module = importlib.import_module(".".join(parts))
-    else:
-        module = types.ModuleType(f"normlab_target_{len(sys.modules)}")
-        module.__file__ = path
-        sys.modules[module.__name__] = module
-        exec(compile(file.read_bytes(), path, "exec", dont_inherit=True), vars(module))
-    _files[path] = module
+        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    namesake = sys.modules.get(file.stem)
+    if namesake and vars(namesake).get("__file__") == str(file):  # another of the user's files imported it
+        return namesake
+    module = types.ModuleType(f"normlab_target_{next(_numbers)}")
+    module.__file__ = str(file)
+    sys.modules[module.__name__] = module
+    exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
     return module
 
 
-def _forget(place: str) -> None:
-    module = _files.pop(place, None) or sys.modules.get(place)
-    package = module.__name__.partition(".")[0] if module else ""
+def _unpack(folder: Path) -> Any:
+    with (folder / "object.pickle").open("rb") as stream:
+        unpickler = pickle.Unpickler(stream)
+        value = unpickler.load()
+        modules = {}
+        for name, module, contents in iter(unpickler.load, None):
+            vars(module).update(contents)
+            modules[name] = module
+    modules.pop("__main__", None)
+    sys.modules.update(modules)  # for imports inside functions
+    return value
+
+
+def _forget(package: str) -> None:
     members = [loaded for name, loaded in list(sys.modules.items()) if name.partition(".")[0] == package]
     has_extension = any(str(vars(member).get("__file__")).endswith(".so") for member in members)
-    if package not in ("torch", "normlab", "triton_layernorm") and not has_extension:
-        _take_modules(package)
+    if package not in ("torch", "triton", "normlab", "triton_layernorm") and not has_extension:
+        importing.take_modules(package)
+
+
+def _needs(place: str, is_live: bool) -> tuple[dict[str, str], list[str]]:
+    """The homes of the packages that it imports, and the folders to find them in."""
+    if is_live:
+        needs = json.loads(Path(place, "imports.json").read_text())
+        return {top: place if is_own else "" for top, is_own in needs["homes"].items()}, needs["path"]
+    if place.endswith(".py"):
+        return imports_of(place).homes, [str(package_root(Path(place)))]
+    return imports_of(place).homes, []
+
+
+def _load_anew(place: str, is_live: bool, fresh: bool) -> _Loaded:
+    homes, folders = _needs(place, is_live)
+    _search_first(folders)
+    ops_before = custom_ops.defined()
+    with importing.only(homes):
+        if fresh:
+            installed = [] if is_live or place.endswith(".py") else [place.partition(".")[0]]
+            for package in installed + [package for package, home in homes.items() if home]:
+                _forget(package)
+        if is_live:
+            content = _unpack(Path(place))
+        else:
+            content = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    return _Loaded(content, homes, folders, custom_ops.defined_since(ops_before))
+
+
+def _content(place: str, is_live: bool, fresh: bool) -> Any:
+    if place in _loaded and not _loaded[place].ops.items() <= custom_ops.defined().items():
+        fresh = True  # another target has since defined an op of the same name
+    if fresh or place not in _loaded:
+        _loaded[place] = _load_anew(place, is_live, fresh)
+    importing.use(_loaded[place].homes)
+    _search_first(_loaded[place].folders)
+    return _loaded[place].content
 
 
 def load(target: str, op: str, liger_folder: str | None, fresh: bool = False) -> Any:
-    """`fresh` runs the target's modules again, so that it has no state left."""
+    """`fresh` runs the target's modules again, or unpacks it again, so that it has no state left."""
+    importing.watch_imports()
+    if folder := live_folder(target):
+        return _content(folder, True, fresh)
     place, name = locate(target, op)
-    sys.dont_write_bytecode = True  # an edit within the same second would be masked by it
-    try:
-        if is_liger(target):
-            _use_liger(liger_folder)
-        if fresh:
-            _forget(place)
-            if is_liger(target):
-                _use_liger(liger_folder)
-        module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
-    finally:
-        sys.dont_write_bytecode = False
+    module = _import_liger(place, liger_folder, fresh) if is_liger(target) else _content(place, False, fresh)
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:

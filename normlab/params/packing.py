@@ -1,0 +1,281 @@
+"""Pickles a live object with all the user's code and values that it reaches. Equal objects give equal bytes."""
+
+import dis
+import hashlib
+import importlib.util
+import inspect
+import io
+import marshal
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from normlab.core.errors import UsageError
+from normlab.params import rebuilding
+from normlab.params.cell_source import file_name, nested_code, source_of
+from normlab.params.imports import Imports, is_library_file
+from normlab.params.recipes import (
+    Call,
+    Named,
+    installed_name,
+    is_installed,
+    is_jitted,
+    ops_named_in,
+    recipe,
+    registrations,
+)
+
+_FUNCTION_ATTRIBUTES = (
+    "__name__",
+    "__qualname__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__annotations__",
+    "__doc__",
+)
+# Python, autograd and Dynamo add these to what they have been given.
+ADDED_ATTRIBUTES = (
+    "__slotnames__",
+    "_backward_cls",
+    "___",
+    "_torchdynamo",
+    "get_compiler_config",
+    "_is_torch_compile",
+)
+
+
+def global_names(code: CodeType) -> list[str]:
+    steps = [step for part in nested_code(code) for step in dis.get_instructions(part)]
+    return sorted({step.argval for step in steps if step.opname.endswith(("_GLOBAL", "LOAD_NAME"))})
+
+
+def _imported_names(function: FunctionType) -> Iterator[str]:
+    """The modules that a function imports when it is called, and what it takes from them."""
+    for part in nested_code(function.__code__):
+        steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
+        for level, taken, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                with suppress(ImportError):
+                    name = importlib.util.resolve_name(
+                        "." * level.argval + step.argval, function.__globals__.get("__package__")
+                    )
+                    yield from [name, *(f"{name}.{each}" for each in taken.argval or ())]
+        if {"import_module", "__import__"} & set(part.co_names):
+            yield from (constant for constant in part.co_consts if isinstance(constant, str))
+
+
+def _contents(scope: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in scope.items()
+        if not name.startswith("__") or name in ("__all__", "__getattr__", "__version__")
+    }
+
+
+def kernel_source(kernel: Any) -> str:
+    """As Triton read it when the kernel was defined, at the same lines. The file may have changed since."""
+    lines, first = (
+        (kernel.raw_src, kernel.starting_line_number)
+        if hasattr(kernel, "raw_src")
+        else inspect.getsourcelines(kernel.fn)
+    )
+    return "\n" * (first - 1) + "".join(lines)
+
+
+class Packer(cloudpickle.Pickler):
+    def __init__(self, storage_folder: Path) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream)
+        self.storage_folder = storage_folder
+        self.storage_files: dict[int, str] = {}  # by the storage's address
+        self.imports = Imports()
+        self._storages: dict[int, Call] = {}
+        self._namespaces: dict[int, Call] = {}
+        self._kernel_sources: dict[int, str] = {}
+        self._whole_modules: list[ModuleType] = []
+        self._may_leave_behind = False
+        self._user = ""  # the function that was entered last, for a refusal to name
+
+    def pack(self, value: Any) -> bytes:
+        """A series of pickles: the value, then the contents of each module that it reaches as a whole."""
+        self.dump(value)
+        self._may_leave_behind = True
+        for module in self._whole_modules:  # it grows meanwhile
+            self.dump((module.__name__, module, _contents(vars(module))))
+        self.dump(None)
+        return self._stream.getvalue()
+
+    def homes(self) -> dict[str, bool]:
+        """For each top-level module that the copy may import: whether it is the user's."""
+        whole = {module.__name__.partition(".")[0]: True for module in self._whole_modules}
+        found = {top: bool(home) for top, home in self.imports.homes.items()} | whole
+        return {top: is_own for top, is_own in found.items() if top != "__main__"}
+
+    def reducer_override(self, value: Any) -> Any:
+        import torch
+
+        if isinstance(value, Call):
+            return NotImplemented
+        if isinstance(value, torch.UntypedStorage):
+            return rebuilding.same, (self._storage(value),)
+        if name := installed_name(value):
+            self.imports.homes.setdefault(name[0].partition(".")[0], "")
+            is_plain = isinstance(value, type | FunctionType) or inspect.isbuiltin(value)
+            return NotImplemented if is_plain and value.__qualname__ == name[1] else Named(*name).__reduce__()
+        if made := recipe(value):
+            if is_jitted(value):
+                self._kernel_sources[id(value.fn.__code__)] = kernel_source(value)
+            return *made.__reduce__(), registrations(value) or None, None, None, rebuilding.complete
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, type) and not is_installed(sys.modules.get(value.__module__)):
+            return self._class(value)
+        if isinstance(value, ModuleType) and not str(vars(value).get("__file__")).endswith(".so"):
+            self._whole_modules.append(value)
+            return rebuilding.same, (self._namespace(vars(value)),)
+        if isinstance(value, CodeType):  # version 2 of the format does not depend on reference counts
+            return marshal.loads, (marshal.dumps(value, 2),)
+        if isinstance(value, CellType):
+            with suppress(ValueError):  # it is empty
+                return rebuilding.cell, (), (value.cell_contents,), None, None, rebuilding.fill_cell
+            return rebuilding.cell, ()
+        return self._other(value)
+
+    def _other(self, value: Any) -> Any:
+        if (
+            isinstance(value, type)
+            or type(value) in self.dispatch_table
+            and not isinstance(value, ModuleType)
+        ):
+            return super().reducer_override(value)
+        try:
+            return value.__reduce_ex__(self.proto)
+        except Exception:
+            pass
+        # A handle, such as a compiled extension, is made again by the module that made it.
+        for name, module in list(sys.modules.items()):
+            if type(module) is ModuleType and vars(module).get("__spec__") and name != "__main__":
+                for key in [key for key, held in vars(module).items() if held is value]:
+                    self.imports.add_module(name)
+                    if not self._may_leave_behind:
+                        return Named(name, key).__reduce__()
+        where = f", reached through {self._user}," if self._user and not self._may_leave_behind else ""
+        refusal = f"an object of type {type(value).__name__}{where} cannot be copied to the worker process; make it inside the function"
+        if self._may_leave_behind:
+            return rebuilding.LeftBehind, (refusal,)
+        raise UsageError(refusal)
+
+    def _storage(self, storage: Any) -> Call:
+        """Files are named by their content, so an unchanged tensor is written once."""
+        import torch
+
+        if storage._cdata not in self._storages:
+            content = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).cpu().numpy()
+            file = self.storage_folder / hashlib.sha256(content).hexdigest()
+            if not file.exists():
+                content.tofile(file.with_suffix(".part"))
+                file.with_suffix(".part").rename(file)
+            self.storage_files[storage._cdata] = str(file)
+            self._storages[storage._cdata] = Call(rebuilding.storage, str(file), str(storage.device))
+        return self._storages[storage._cdata]
+
+    def _namespace(self, scope: dict[str, Any]) -> Call:
+        if id(scope) not in self._namespaces:
+            name = scope.get("__name__") or ""
+            attributes = {key: scope[key] for key in ("__file__", "__package__") if key in scope}
+            attributes |= {"__path__": list(scope["__path__"])} if "__path__" in scope else {}
+            self._namespaces[id(scope)] = Call(rebuilding.namespace, name, attributes)
+        return self._namespaces[id(scope)]
+
+    def _code(self, code: CodeType) -> Call:
+        """Under a file name that depends on the source alone, and that is shown without its folder."""
+        text, placed = (
+            (self._kernel_sources[id(code)], code)
+            if id(code) in self._kernel_sources
+            else source_of(code) or ("", code)
+        )
+        file = f"/normlab-live-{hashlib.sha256(text.encode()).hexdigest()[:24]}/{file_name(code)}"
+        shift = placed.co_firstlineno - code.co_firstlineno
+
+        def moved(part: CodeType) -> CodeType:
+            constants = tuple(moved(each) if isinstance(each, CodeType) else each for each in part.co_consts)
+            return part.replace(
+                co_filename=file, co_consts=constants, co_firstlineno=part.co_firstlineno + shift
+            )
+
+        return Call(rebuilding.with_source, moved(code), text)
+
+    def _function(self, function: FunctionType) -> tuple[Any, ...]:
+        scope, code = function.__globals__, function.__code__
+        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+        attributes |= {
+            name: held for name, held in vars(function).items() if not name.startswith(ADDED_ATTRIBUTES)
+        }
+        home = sys.modules.get(scope.get("__name__", ""))
+        if is_installed(home) and vars(home) is scope:  # such as the wrapper that a library's decorator makes
+            state: tuple[Any, ...] = attributes, {}, None
+            return (
+                rebuilding.function,
+                (code, home, function.__closure__),
+                state,
+                None,
+                None,
+                rebuilding.fill_function,
+            )
+        self._user = function.__qualname__
+        names = global_names(code)
+        names += list(_contents(scope)) if {"globals", "eval"} & (set(names) - set(scope)) else []
+        names += [
+            word
+            for text in function.__annotations__.values()
+            if isinstance(text, str)
+            for word in text.split(".")[:1]
+        ]
+        used = {name: scope[name] for name in names if name in scope and name != "__name__"}
+        needs = ops_named_in(code), self._submodules(code, used), self._imported_by(function)
+        arguments = self._code(code), self._namespace(scope), function.__closure__
+        return rebuilding.function, arguments, (attributes, used, needs), None, None, rebuilding.fill_function
+
+    def _submodules(self, code: CodeType, used: dict[str, Any]) -> list[ModuleType]:
+        """After `import a.b` a function names only `a`."""
+        words = sorted({word for part in nested_code(code) for word in part.co_names})
+        found = [value for value in used.values() if isinstance(value, ModuleType) and is_installed(value)]
+        for package in found:  # it grows meanwhile
+            found += filter(None, (sys.modules.get(f"{package.__name__}.{word}") for word in words))
+        return found
+
+    def _imported_by(self, function: FunctionType) -> list[ModuleType]:
+        """Modules that are loaded travel as they are now. The worker reads the others from their files."""
+        names = set(_imported_names(function))
+        for name in sorted(names):
+            self.imports.add_module(name)
+        tops = {name.partition(".")[0] for name in self.imports.modules | names} if names else set()
+        loaded = [
+            sys.modules[name] for name in sorted(sys.modules) if name.partition(".")[0] in tops - {"__main__"}
+        ]
+        return [module for module in loaded if isinstance(module, ModuleType) and not is_installed(module)]
+
+    def _class(self, cls: type) -> tuple[Any, ...]:
+        make, arguments, (attributes, slots), _, _, fill = cloudpickle.cloudpickle._dynamic_class_reduce(cls)
+        arguments = *arguments[:-2], None, None  # without its random identifier
+        attributes = {
+            name: held for name, held in attributes.items() if not name.startswith(ADDED_ATTRIBUTES)
+        }
+        scope = vars(sys.modules.get(cls.__module__, sys.modules["__main__"]))
+        attributes |= {
+            "__module__": Call(getattr, self._namespace(scope), "__name__"),
+            "__qualname__": cls.__qualname__,
+        }
+        home = self._namespace(scope) if scope.get(cls.__name__) is cls else None
+        return make, arguments, (fill, (attributes, slots), home), None, None, rebuilding.fill_class
+
+
+def search_path() -> list[str]:
+    """The user's folders on sys.path."""
+    return [folder for folder in map(os.path.abspath, sys.path) if not is_library_file(f"{folder}/")]

@@ -17,6 +17,7 @@ from typing import Any
 
 from normlab.core.cache import cache_folder
 
+OWN_KERNELS = ("triton_layernorm", "layernorm_specimens")
 ALWAYS_INSTALLED = ("torch", "triton", "normlab")  # even as a source checkout
 _LIBRARY_FOLDERS = tuple(
     f"{folder}/"
@@ -119,7 +120,7 @@ class Imports:
     def add_file(self, file: Path) -> None:
         waiting = [file]
         while waiting:
-            file = waiting.pop()
+            file = waiting.pop().resolve()
             if file not in self.files and file.is_file():
                 self.files[file] = file.read_bytes()
                 waiting += self._imported_by(file) if file.suffix == ".py" else []
@@ -158,7 +159,7 @@ class Imports:
 
     def _places(self, top: str) -> list[Path]:
         """The folders of a package of the user's, or the file of a module without its suffix."""
-        if not top.isidentifier() or top in (*ALWAYS_INSTALLED, "__main__"):
+        if not top.isidentifier() or top in (*ALWAYS_INSTALLED, *sys.stdlib_module_names, "__main__"):
             return []
         search = [*self.folders, *sys.path, os.getcwd()]
         nearby = [
@@ -177,7 +178,7 @@ class Imports:
         else:
             found = list(spec.submodule_search_locations or [str(spec.origin).removesuffix(".py")])
         places = [Path(place).absolute() for place in found if not is_library_file(place)]
-        self.homes[top] = str(places[0]) if places else ""
+        self.homes[top] = str(places[0]) if places and top not in OWN_KERNELS else ""
         return places
 
 

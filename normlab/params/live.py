@@ -11,8 +11,10 @@ from typing import Any
 
 from normlab.core.errors import UsageError
 from normlab.core.privacy import scrub
+from normlab.core.targets import live_folder
+from normlab.params import rebuilding
 from normlab.params.cell_source import file_name
-from normlab.params.recipes import innermost, installed_name
+from normlab.params.recipes import Call, innermost, installed_name
 
 
 @functools.cache
@@ -22,7 +24,11 @@ def _folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def _is_apply(value: Any) -> bool:
-    return inspect.isroutine(value) and value.__name__ == "apply" and inspect.isclass(getattr(value, "__self__", None))
+    return (
+        inspect.isroutine(value)
+        and value.__name__ == "apply"
+        and inspect.isclass(getattr(value, "__self__", None))
+    )
 
 
 def _name(value: Any, label: str) -> str:
@@ -55,6 +61,26 @@ def _installed_target(value: Any) -> str:
     return f"{found[0]}:{found[1]}" + ".apply" * is_apply
 
 
+def _source(value: Any, storages: dict[int, Call]) -> dict[str, Any]:
+    """For a reproducer script. It is written now, since the object may change before one is asked for."""
+    from normlab.params.live_source import Writer
+
+    writer = Writer(storages)
+    try:
+        expression = writer.write(value)
+    except Exception as error:  # the check itself does not need it
+        expression = (
+            f"sys.exit({f'Define this object here; it has no source form ({type(error).__name__}).'!r})"
+        )
+        writer.definitions.clear()
+    return {
+        "expression": expression,
+        "definitions": writer.definitions,
+        "storage_list": writer.storage_list,
+        "storages": [storage.args for storage in storages.values()],
+    }
+
+
 def target_of(value: Any, label: str = "") -> str:
     """It changes with the value and with all the user's code that it reaches. `label` names what has no name."""
     from normlab.params.packing import Packer, search_path  # a worker may lack cloudpickle
@@ -75,4 +101,16 @@ def target_of(value: Any, label: str = "") -> str:
     folder.mkdir(exist_ok=True)
     (folder / "object.pickle").write_bytes(packed)
     (folder / "imports.json").write_text(json.dumps({"path": search_path(), "homes": packer.homes()}))
+    (folder / "source.json").write_text(json.dumps(_source(value, packer.storages)))
     return f"{folder}/{name}"
+
+
+def save_tensors(value: Any, file: str) -> None:
+    """Saves what a reproducer script loads when the tensors in `value` are too large to embed."""
+    import torch
+
+    storages = json.loads(Path(live_folder(target_of(value)), "source.json").read_text())["storages"]
+    contents = [(rebuilding.storage(*storage), storage[1]) for storage in storages]
+    torch.save(
+        [torch.empty(0, dtype=torch.uint8, device=device).set_(each) for each, device in contents], file
+    )

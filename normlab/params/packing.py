@@ -5,10 +5,11 @@ import hashlib
 import importlib.util
 import inspect
 import io
+import itertools
 import marshal
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -70,12 +71,25 @@ def _imported_names(function: FunctionType) -> Iterator[str]:
             yield from (constant for constant in part.co_consts if isinstance(constant, str))
 
 
-def _contents(scope: dict[str, Any]) -> dict[str, Any]:
+def module_contents(scope: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in scope.items()
         if not name.startswith("__") or name in ("__all__", "__getattr__", "__version__")
     }
+
+
+def submodules(code: CodeType, used: Iterable[Any]) -> list[ModuleType]:
+    """After `import a.b` a function names only `a`, so the installed `a.b` must be imported for it."""
+    words = sorted({word for part in nested_code(code) for word in part.co_names})
+    packages = [value for value in used if isinstance(value, ModuleType) and is_installed(value)]
+    found: list[ModuleType] = []
+    for package in itertools.chain(packages, found):  # it grows meanwhile
+        names = [f"{package.__name__}.{word}" for word in words]
+        found += [
+            sys.modules[name] for name in names if getattr(sys.modules.get(name), "__name__", "") == name
+        ]
+    return found
 
 
 def kernel_source(kernel: Any) -> str:
@@ -93,9 +107,8 @@ class Packer(cloudpickle.Pickler):
         self._stream = io.BytesIO()
         super().__init__(self._stream)
         self.storage_folder = storage_folder
-        self.storage_files: dict[int, str] = {}  # by the storage's address
+        self.storages: dict[int, Call] = {}  # by address
         self.imports = Imports()
-        self._storages: dict[int, Call] = {}
         self._namespaces: dict[int, Call] = {}
         self._kernel_sources: dict[int, str] = {}
         self._whole_modules: list[ModuleType] = []
@@ -107,7 +120,7 @@ class Packer(cloudpickle.Pickler):
         self.dump(value)
         self._may_leave_behind = True
         for module in self._whole_modules:  # it grows meanwhile
-            self.dump((module.__name__, module, _contents(vars(module))))
+            self.dump((module.__name__, module, module_contents(vars(module))))
         self.dump(None)
         return self._stream.getvalue()
 
@@ -175,15 +188,14 @@ class Packer(cloudpickle.Pickler):
         """Files are named by their content, so an unchanged tensor is written once."""
         import torch
 
-        if storage._cdata not in self._storages:
+        if storage._cdata not in self.storages:
             content = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).cpu().numpy()
             file = self.storage_folder / hashlib.sha256(content).hexdigest()
             if not file.exists():
                 content.tofile(file.with_suffix(".part"))
                 file.with_suffix(".part").rename(file)
-            self.storage_files[storage._cdata] = str(file)
-            self._storages[storage._cdata] = Call(rebuilding.storage, str(file), str(storage.device))
-        return self._storages[storage._cdata]
+            self.storages[storage._cdata] = Call(rebuilding.storage, str(file), str(storage.device))
+        return self.storages[storage._cdata]
 
     def _namespace(self, scope: dict[str, Any]) -> Call:
         if id(scope) not in self._namespaces:
@@ -230,7 +242,7 @@ class Packer(cloudpickle.Pickler):
             )
         self._user = function.__qualname__
         names = global_names(code)
-        names += list(_contents(scope)) if {"globals", "eval"} & (set(names) - set(scope)) else []
+        names += list(module_contents(scope)) if {"globals", "eval"} & (set(names) - set(scope)) else []
         names += [
             word
             for text in function.__annotations__.values()
@@ -238,17 +250,9 @@ class Packer(cloudpickle.Pickler):
             for word in text.split(".")[:1]
         ]
         used = {name: scope[name] for name in names if name in scope and name != "__name__"}
-        needs = ops_named_in(code), self._submodules(code, used), self._imported_by(function)
+        needs = ops_named_in(code), submodules(code, used.values()), self._imported_by(function)
         arguments = self._code(code), self._namespace(scope), function.__closure__
         return rebuilding.function, arguments, (attributes, used, needs), None, None, rebuilding.fill_function
-
-    def _submodules(self, code: CodeType, used: dict[str, Any]) -> list[ModuleType]:
-        """After `import a.b` a function names only `a`."""
-        words = sorted({word for part in nested_code(code) for word in part.co_names})
-        found = [value for value in used.values() if isinstance(value, ModuleType) and is_installed(value)]
-        for package in found:  # it grows meanwhile
-            found += filter(None, (sys.modules.get(f"{package.__name__}.{word}") for word in words))
-        return found
 
     def _imported_by(self, function: FunctionType) -> list[ModuleType]:
         """Modules that are loaded travel as they are now. The worker reads the others from their files."""

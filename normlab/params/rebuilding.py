@@ -27,6 +27,16 @@ def resolve(module: str, path: str, *made_first: Any) -> Any:
     return functools.reduce(getattr, filter(None, path.split(".")), importlib.import_module(module))
 
 
+def provide_op(name: str, modules: list[str]) -> None:
+    """torch.library.Library refuses to define an op twice."""
+    import torch
+
+    space, _, op = name.partition("::")
+    if not hasattr(getattr(torch.ops, space), op):
+        for module in modules:
+            importlib.import_module(module)
+
+
 def namespace(name: str, attributes: dict[str, Any]) -> ModuleType:
     """Dynamo finds a function's globals by their __name__, so each copy needs a name of its own."""
     module = ModuleType(f"normlab_live_{next(_numbers)}_{name.replace('.', '_')}")

@@ -15,9 +15,7 @@ from typing import Any
 from normlab.core.errors import UsageError
 from normlab.params import rebuilding
 from normlab.params.cell_source import nested_code
-from normlab.params.imports import ALWAYS_INSTALLED, is_library_file
-
-_OWN_PACKAGES = (*ALWAYS_INSTALLED, "triton_layernorm", "layernorm_specimens")
+from normlab.params.imports import ALWAYS_INSTALLED, OWN_KERNELS, is_library_file
 
 
 class Call:
@@ -48,7 +46,7 @@ def is_installed(module: ModuleType | None) -> bool:
     if module is None or module.__name__ == "__main__" or module.__name__ not in sys.modules:
         return False
     top = sys.modules.get(module.__name__.partition(".")[0], module)
-    if top.__name__ in (*_OWN_PACKAGES, *sys.builtin_module_names):
+    if top.__name__ in (*ALWAYS_INSTALLED, *OWN_KERNELS, *sys.builtin_module_names):
         return True
     place = (
         vars(module).get("__file__")
@@ -228,7 +226,7 @@ def _registering(name: str) -> list[Any]:
     ]
     if not modules and name in torch.library._defs:
         raise UsageError(f"the op {name} is not defined in a module; define it with torch.library.custom_op")
-    return [Named(module) for module in modules]
+    return [Call(rebuilding.provide_op, name, modules)]
 
 
 def ops_named_in(code: CodeType) -> list[Any]:

@@ -24,12 +24,17 @@ from normlab.worker.internals import custom_ops
 class _Loaded:
     content: Any  # a module, or a live object
     homes: dict[str, str]  # of the packages that it imports
-    folders: list[str]  # that it needs on sys.path
+    folders: list[str]  # sys.path as it left it
     ops: dict[str, Any]  # that it defined
 
 
 _loaded: dict[str, _Loaded] = {}
 _numbers = itertools.count()
+
+
+@functools.cache
+def _usual_path() -> list[str]:
+    return list(sys.path)
 
 
 def _search_first(folders: list[str]) -> None:
@@ -64,7 +69,7 @@ def _import_file(file: Path) -> types.ModuleType:
     module = types.ModuleType(f"normlab_target_{next(_numbers)}")
     module.__file__ = str(file)
     sys.modules[module.__name__] = module
-    exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
+    exec(importing.current_code(file), vars(module))
     return module
 
 
@@ -99,6 +104,8 @@ def _needs(place: str, is_live: bool) -> tuple[dict[str, str], list[str]]:
 
 
 def _load_anew(place: str, is_live: bool, fresh: bool) -> _Loaded:
+    other_folders = [folder for folder in sys.path if folder not in _usual_path()]
+    sys.path[:] = _usual_path()  # another target's folder may have modules of the same names
     homes, folders = _needs(place, is_live)
     _search_first(folders)
     ops_before = custom_ops.defined()
@@ -111,10 +118,14 @@ def _load_anew(place: str, is_live: bool, fresh: bool) -> _Loaded:
             content = _unpack(Path(place))
         else:
             content = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    folders = list(sys.path)
+    sys.path += other_folders
     return _Loaded(content, homes, folders, custom_ops.defined_since(ops_before))
 
 
 def _content(place: str, is_live: bool, fresh: bool) -> Any:
+    if importing.forget_if_edited():
+        _loaded.clear()
     if place in _loaded and not _loaded[place].ops.items() <= custom_ops.defined().items():
         fresh = True  # another target has since defined an op of the same name
     if fresh or place not in _loaded:

@@ -1,0 +1,447 @@
+"""Writes Python source that makes a live object again, from its present code and values.
+
+Each definition has a provisional name, NAME__TAG__, so that the definitions of several objects can be merged.
+"""
+
+import ast
+import base64
+import copyreg
+import dataclasses
+import enum
+import hashlib
+import importlib.util
+import inspect
+import marshal
+import math
+import re
+import sys
+import textwrap
+import types
+from collections.abc import Callable
+from typing import Any
+
+from normlab.params import rebuilding
+from normlab.params.cell_source import source_of
+from normlab.params.packing import ADDED_ATTRIBUTES, global_names, kernel_source, module_contents, submodules
+from normlab.params.recipes import (
+    Call,
+    Decorated,
+    Named,
+    installed_name,
+    is_installed,
+    is_jitted,
+    ops_named_in,
+    recipe,
+    registrations,
+)
+
+_RESTORE = '''def {name}(value, state):
+    """Gives an object the attributes that it had."""
+    if isinstance(value, torch.nn.Module):
+        torch.nn.Module.__init__(value)
+    getattr(value, "__setstate__", lambda state: vars(value).update(state))(state)
+    return value'''
+_MADE_BY_PYTHON = ("__module__", "__dict__", "__weakref__", "__doc__", "__annotations__", "_abc_impl")
+_MADE_BY_PYTHON += (
+    "__abstractmethods__",
+    "__orig_bases__",
+    "__parameters__",
+    "__match_args__",
+    "__dataclass",
+)
+_MADE_BY_PYTHON += ("__firstlineno__", "__static_attributes__", *ADDED_ATTRIBUTES)
+
+
+def _provisional(name: str, *identity: Any) -> str:
+    word = re.sub(r"\W", "", name).rstrip("_") or "value"
+    word = word[1:] if word.startswith("__") else word  # a class would mangle it
+    return f"{word}__{hashlib.sha256(repr((name, identity)).encode()).hexdigest()[:8]}__"
+
+
+def _expression(source: str) -> ast.expr:
+    return ast.parse(source, mode="eval").body
+
+
+def _is_constant(value: Any) -> bool:
+    return value is None or value is ... or type(value) in (bool, int, float, complex, str, bytes)
+
+
+def _is_users_module(value: Any) -> bool:
+    return type(value) is types.ModuleType and not is_installed(value)
+
+
+def _shortest_home(module: str, path: str) -> str:
+    """Such as torch.nn for torch.nn.modules.linear."""
+    parts, name = module.split("."), path.partition(".")[0]
+    homes = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+    wanted = getattr(sys.modules[module], name)
+    return next((home for home in homes if vars(sys.modules[home]).get(name) is wanted), module)
+
+
+def _syntax(code: types.CodeType, kernel_text: str | None) -> Any:
+    """The definition that the code was compiled from, or None if its text is gone."""
+    if kernel_text:
+        return ast.parse("if 1:\n" * kernel_text.lstrip("\n")[0].isspace() + kernel_text, "").body[0]
+    text, placed = source_of(code) or ("", code)
+    found = [
+        node
+        for node in ast.walk(ast.parse(text))
+        if isinstance(node, ast.FunctionDef | ast.Lambda)
+        and getattr(node, "name", "<lambda>") == code.co_name
+        if min(each.lineno for each in [node, *getattr(node, "decorator_list", [])]) == placed.co_firstlineno
+    ]
+    spans = [span for span in placed.co_positions() if span[2] or span[3]]
+    for node in found if code.co_name == "<lambda>" else []:  # a line may have several
+        body: Any = node.body
+        if all(
+            (body.lineno, body.col_offset) <= (a, c) and (b, d) <= (body.end_lineno, body.end_col_offset)
+            for a, b, c, d in spans
+        ):
+            found = [node]
+    return found[0] if len(found) == 1 else None
+
+
+class _Body(ast.NodeTransformer):
+    """Points a function's globals, closure and imports of the user's modules at the script's definitions."""
+
+    def __init__(self, writer: "Writer", function: types.FunctionType) -> None:
+        self.writer, self.function = writer, function
+        code, scope = function.__code__, function.__globals__
+        self.outer = {name: (scope[name], id(scope)) for name in global_names(code) if name in scope}
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        self.outer |= {name: (cell.cell_contents, id(cell)) for name, cell in cells if name != "__class__"}
+
+    def _reached(self, node: ast.expr) -> tuple[Any, str, int] | None:
+        if isinstance(node, ast.Name) and node.id in self.outer:
+            return self.outer[node.id][0], node.id, self.outer[node.id][1]
+        owner = self._reached(node.value) if isinstance(node, ast.Attribute) else None
+        if owner and _is_users_module(owner[0]) and (name := getattr(node, "attr", "")) in vars(owner[0]):
+            return vars(owner[0])[name], name, id(vars(owner[0]))
+        return None
+
+    def visit_Name(self, node: ast.expr) -> Any:
+        reached = self._reached(node)
+        return ast.Name(self.writer.variable(*reached)) if reached else self.generic_visit(node)
+
+    visit_Attribute = visit_Name
+
+    def visit_arg(self, node: ast.arg) -> Any:
+        """An inner function's argument may hide a global."""
+        return ast.arg(self.visit_Name(ast.Name(node.arg)).id)
+
+    def visit_Global(self, node: ast.Global | ast.Nonlocal) -> Any:
+        if not set(node.names) <= set(self.outer):
+            return node
+        return ast.Global([self.visit_Name(ast.Name(name)).id for name in node.names])
+
+    visit_Nonlocal = visit_Global
+
+    def _import(self, node: ast.Import | ast.ImportFrom) -> Any:
+        """An import of a loaded module of the user's goes, and its names are looked up like globals."""
+        for alias in list(node.names):
+            if isinstance(node, ast.ImportFrom):
+                relative = "." * node.level + (node.module or "")
+                module = sys.modules.get(
+                    importlib.util.resolve_name(relative, self.function.__globals__.get("__package__"))
+                )
+                name, value = alias.asname or alias.name, getattr(module, alias.name, None)
+            else:
+                name = alias.asname or alias.name.partition(".")[0]
+                value = module = sys.modules.get(alias.name if alias.asname else name)
+            if module and _is_users_module(module):
+                self.outer[name] = value, id(vars(module))
+                node.names.remove(alias)
+        return node if node.names else ast.Pass()
+
+    visit_Import = visit_ImportFrom = _import
+
+
+class Writer:
+    def __init__(self, storages: dict[int, Call]) -> None:
+        self.definitions: dict[str, str] = {}  # by provisional name, each after what it needs
+        self.storage_list = _provisional("storages", [each.args for each in storages.values()])
+        self._storages = list(storages)  # their addresses
+        self._names: dict[int, tuple[str, Any]] = {}  # the value is held so that its id stays its own
+        self._kernel_sources: dict[int, str] = {}
+        self._waiting: list[Callable[[], Any]] = []
+
+    def write(self, value: Any) -> str:
+        """An expression for the value. What it needs is added to `definitions`."""
+        expression = self.expression(value)
+        for step in self._waiting:  # it grows meanwhile
+            step()
+        return expression
+
+    def variable(self, value: Any, name: str, scope: int) -> str:
+        """The name for a global that a function reads. It is defined later, which allows for cycles."""
+        if isinstance(value, types.ModuleType) and is_installed(value):
+            return self._module(value.__name__, name)
+        is_definition = callable(value) and getattr(inspect.unwrap(value), "__name__", name) == name
+        variable = _provisional(name, id(value) if is_definition else scope)
+        self._waiting.append(lambda: self._define(value, variable))
+        return variable
+
+    def _module(self, module: str, name: str = "") -> str:
+        if module == "triton.language" and not name:
+            name = "tl"
+        if not name or module == name:
+            self.definitions.setdefault(f"import {module}", f"import {module}")
+            return module
+        variable = _provisional(name, module)
+        self.definitions.setdefault(variable, f"import {module} as {variable}")
+        return variable
+
+    def _define(self, value: Any, variable: str) -> str:
+        if variable in self.definitions:
+            return variable
+        if id(value) in self._names or _is_constant(value):
+            source = self.expression(value)
+        else:
+            self._names[id(value)] = variable, value
+            source = self._source(value, variable)
+        if source != variable:
+            self.definitions[variable] = f"{variable} = {source}"
+        return variable
+
+    def expression(self, value: Any) -> str:
+        import torch
+
+        if type(value) is float and not math.isfinite(value):
+            return f"float('{value}')"
+        if _is_constant(value):
+            return repr(value)
+        if id(value) in self._names:
+            return self._names[id(value)][0]
+        is_code = callable(value) and not installed_name(value) and not inspect.isbuiltin(value)
+        if isinstance(value, torch.Tensor) or (is_code and not inspect.ismethod(value)):
+            name = getattr(value, "__name__", getattr(value, "_name", type(value).__name__.lower()))
+            name = "function" if name == "<lambda>" else name
+            return self._define(value, _provisional(name, id(value)))
+        return self._source(value, "")
+
+    def _source(self, value: Any, variable: str) -> str:
+        """An expression, or `variable` once a statement has defined that."""
+        import torch
+
+        if isinstance(value, Call):
+            return self._call(value)
+        if isinstance(value, torch.UntypedStorage):
+            return self._storage(value)
+        if name := installed_name(value):
+            return self._call(Named(*name))
+        if made := recipe(value):
+            return self._from_recipe(value, made, variable)
+        if isinstance(value, types.FunctionType):
+            return self._function(value, variable, [])
+        if isinstance(value, type):
+            return self._class(value, variable)
+        if type(value) in (tuple, list, set, frozenset):
+            items = ", ".join(map(self.expression, value))
+            forms = {tuple: f"({items}{',' * (len(value) == 1)})", list: f"[{items}]"}
+            return forms.get(type(value), f"{type(value).__name__}([{items}])")
+        if type(value) in (dict, types.MappingProxyType):
+            return (
+                "{" + ", ".join(f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items()) + "}"
+            )
+        if isinstance(value, torch.dtype):
+            return str(value)
+        if isinstance(value, types.ModuleType):
+            return self._call(Call(Named("types", "SimpleNamespace"), **module_contents(vars(value))))
+        return self._instance(value)
+
+    def _storage(self, storage: Any) -> str:
+        return f"{self.storage_list}[{self._storages.index(storage._cdata)}]"
+
+    def _call(self, call: Call) -> str:
+        if call.function is rebuilding.resolve:
+            module, path, *needed = call.args
+            for each in needed:
+                self.expression(each)
+            module = _shortest_home(module, path) if path else module
+            return path if module == "builtins" else ".".join(filter(None, [self._module(module), path]))
+        if call.function is rebuilding.provide_op:
+            return ", ".join(self._module(module) for module in call.args[1])
+        if call.function is getattr:
+            return f"{self.expression(call.args[0])}.{call.args[1]}"
+        arguments = [
+            *map(self.expression, call.args),
+            *(f"{k}={self.expression(v)}" for k, v in call.kwargs.items()),
+        ]
+        return f"{self.expression(call.function)}({', '.join(arguments)})"
+
+    def _from_recipe(self, value: Any, made: Call, variable: str) -> str:
+        def register() -> None:
+            for number, call in enumerate(registrations(value)):
+                self.definitions[f"{variable} {number}"] = self._call(call)
+
+        self._waiting.append(register)
+        decorators, inner, layer = [], value, made
+        while isinstance(layer, Decorated):
+            if is_jitted(inner):
+                self._kernel_sources[id(inner.fn.__code__)] = kernel_source(inner)
+            decorators.append(layer.function)
+            inner = layer.args[0]
+            layer = recipe(inner)
+        if decorators and variable and isinstance(inner, types.FunctionType) and not installed_name(inner):
+            return self._function(inner, variable, decorators)
+        return self._call(made)
+
+    def _function(self, function: types.FunctionType, variable: str, decorators: list[Any]) -> str:
+        node = self._definition(function)
+        if node is None or isinstance(node, ast.Lambda):
+            source = ast.unparse(node) if node else self._bytecode(function)
+            for decorator in reversed(decorators):
+                source = f"{self.expression(decorator)}({source})"
+            return source
+        node.name = variable
+        node.decorator_list = [_expression(self.expression(decorator)) for decorator in decorators]
+        self.definitions[variable] = ast.unparse(node)
+        for name, held in vars(function).items():
+            if not name.startswith(("__", *ADDED_ATTRIBUTES)):
+                self.definitions[f"{variable}.{name}"] = f"{variable}.{name} = {self.expression(held)}"
+        return variable
+
+    def _definition(self, function: types.FunctionType) -> Any:
+        """With its defaults as they are now, and with only those annotations that Triton reads."""
+        kernel_text = self._kernel_sources.get(id(function.__code__))
+        node = _syntax(function.__code__, kernel_text)
+        node = node.body[0] if isinstance(node, ast.If) else node
+        if node is None:
+            return None
+        self._waiting += [lambda op=op: self.expression(op) for op in ops_named_in(function.__code__)]
+        body, arguments, keywords = _Body(self, function), node.args, function.__kwdefaults__ or {}
+        self._import_submodules(function, body)
+        node.body = body.visit(node.body) if isinstance(node, ast.Lambda) else [*map(body.visit, node.body)]
+        node.decorator_list, node.returns = [], None
+        arguments.defaults = [_expression(self.expression(each)) for each in function.__defaults__ or ()]
+        arguments.kw_defaults = [
+            _expression(self.expression(keywords[each.arg])) if each.arg in keywords else None
+            for each in arguments.kwonlyargs
+        ]
+        for argument in [each for each in ast.walk(arguments) if isinstance(each, ast.arg)]:
+            annotation = function.__annotations__.get(argument.arg) if kernel_text else None
+            argument.annotation = _expression(self.expression(annotation)) if annotation else None
+        return node
+
+    def _import_submodules(self, function: types.FunctionType, body: _Body) -> None:
+        for module in submodules(function.__code__, [value for value, _ in body.outer.values()]):
+            if not module.__name__.startswith(("torch.", "triton.")) or module.__name__.count(".") > 1:
+                self._module(module.__name__, module.__name__)
+
+    def _bytecode(self, function: types.FunctionType) -> str:
+        """For a function whose source is gone."""
+
+        def nameless(code: types.CodeType) -> types.CodeType:
+            constants = [
+                nameless(each) if isinstance(each, types.CodeType) else each for each in code.co_consts
+            ]
+            return code.replace(co_filename="<script>", co_consts=tuple(constants))
+
+        blob = base64.urlsafe_b64encode(marshal.dumps(nameless(function.__code__))).decode()
+        code = Call(Named("marshal", "loads"), Call(Named("base64", "urlsafe_b64decode"), blob))
+        scope = {
+            name: function.__globals__[name]
+            for name in global_names(function.__code__)
+            if name in function.__globals__
+        }
+        scope |= {"__builtins__": Call(vars, Call(__import__, "builtins"))}
+        cells = tuple(
+            Call(Named("types", "CellType"), cell.cell_contents) for cell in function.__closure__ or ()
+        )
+        return self._call(
+            Call(Named("types", "FunctionType"), code, scope, None, function.__defaults__, cells)
+        )
+
+    def _class(self, cls: Any, variable: str) -> str:
+        if issubclass(cls, enum.Enum):
+            return self._call(Call(cls.__base__, cls.__name__, {each.name: each.value for each in cls}))
+        if issubclass(cls, tuple) and "_fields" in vars(cls):
+            defaults = tuple(cls._field_defaults.values())
+            return self._call(
+                Call(Named("collections", "namedtuple"), cls.__name__, cls._fields, defaults=defaults)
+            )
+        bases = ", ".join(self.expression(base) for base in cls.__bases__ if base is not object)
+        lines, header = [], f"class {variable}({bases}):".replace("():", ":")
+        if "__dataclass_fields__" in vars(cls):
+            header = f"@{self._module('dataclasses')}.dataclass(frozen={cls.__dataclass_params__.frozen})\n{header}"
+            lines += [self._field(field) for field in dataclasses.fields(cls)]
+        for name, member in vars(cls).items():
+            is_field = name in vars(cls).get("__dataclass_fields__", ())
+            is_generated = (
+                inspect.isfunction(member)
+                and inspect.unwrap(member).__code__.co_filename == "<string>"
+                and dataclasses.is_dataclass(cls)
+            )
+            if not (
+                name.startswith(_MADE_BY_PYTHON)
+                or is_field
+                or is_generated
+                or inspect.ismemberdescriptor(member)
+            ):
+                lines += [self._member(name, member)] * (
+                    name not in ("__hash__", "__slots__") or bool(member) and name == "__hash__"
+                )
+        self.definitions[variable] = ast.unparse(
+            ast.parse(f"{header}\n" + textwrap.indent("\n".join(lines or ["pass"]), "    "))
+        )
+        return variable
+
+    def _field(self, field: dataclasses.Field[Any]) -> str:
+        options = {name: getattr(field, name) for name in ("default", "default_factory", "kw_only")}
+        given = {name: held for name, held in options.items() if held is not dataclasses.MISSING}
+        return f"{field.name}: object = {self._call(Call(Named('dataclasses', 'field'), **given))}"
+
+    def _member(self, name: str, member: Any) -> str:
+        is_wrapped = type(member) in (staticmethod, classmethod) or (
+            type(member) is property and not member.fset
+        )
+        function = getattr(member, "__func__", getattr(member, "fget", None)) if is_wrapped else member
+        decorators = [type(member).__name__] * is_wrapped
+        is_own = (
+            isinstance(function, types.FunctionType) and not installed_name(function) and not recipe(function)
+        )
+        node = self._definition(function) if is_own else None
+        if isinstance(node, ast.FunctionDef):
+            node.name, node.decorator_list = name, [*map(_expression, decorators)]
+            return ast.unparse(node)
+        return f"{name} = {self.expression(Call(type(member), function) if is_wrapped else member)}"
+
+    def _instance(self, value: Any) -> str:
+        import torch
+
+        if inspect.isroutine(value) and not isinstance(
+            getattr(value, "__self__", sys), types.ModuleType | None
+        ):
+            return f"{self.expression(value.__self__)}.{value.__name__}"
+        if isinstance(value, property):
+            return self._call(Call(property, value.fget, value.fset))
+        try:
+            reduced = copyreg.dispatch_table.get(type(value), lambda value: value.__reduce_ex__(4))(value)
+        except Exception:
+            return repr(f"an object of type {type(value).__name__}, which has no source form")
+        if isinstance(reduced, str):
+            return self._call(Named(getattr(value, "__module__", type(value).__module__), reduced))
+        make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        if make is vars(copyreg)["__newobj__"]:
+            make = Call(getattr, arguments[0], "__new__")
+        made = Call(make, *arguments)
+        content = dict(pairs or ()) or list(items or ())
+        made = (
+            Call(make, *arguments, content)
+            if content and isinstance(make, type)
+            else Call(type(value), content)
+            if content
+            else made
+        )
+        if isinstance(value, torch.nn.Module):  # without its many empty tables of hooks
+            usual = vars(torch.nn.Module())
+            state = {
+                name: held
+                for name, held in state.items()
+                if name not in usual or (held or None) != (usual[name] or None)
+            }
+        if not state:
+            return self._call(made)
+        restore = _provisional("restore")
+        self.definitions.setdefault(restore, _RESTORE.format(name=restore))
+        return f"{restore}({self._call(made)}, {self.expression(state)})"

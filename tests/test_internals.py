@@ -30,6 +30,8 @@ PRIVATE_NAMES = [
     "torch._inductor.ir:TensorBox",
     "torch._inductor.runtime.triton_heuristics:CachingAutotuner.run",
     "torch._inductor.runtime.triton_heuristics:user_autotune",
+    "torch._library.custom_ops:OPDEFS",
+    "torch.library:_defs",
     "torch.library:_scoped_library",
     "torch.utils._triton:has_triton",
     "triton.compiler.compiler:ASTSource.make_ir",

@@ -21,7 +21,12 @@ from normlab.publish.batch import Run
 from normlab.publish.staleness import run_fingerprint
 from normlab.session.sources import fingerprint
 
-NORM = "import torch\n{}\ndef norm(x, w, b, eps):\n    {}\n    return GAIN * torch.layer_norm(x, w.shape, w, b, eps)\n"
+NORM = """import torch
+{}
+def norm(x, w, b, eps):
+    {}
+    return GAIN * torch.layer_norm(x, w.shape, w, b, eps)
+"""
 
 
 def write(folder, files):
@@ -99,17 +104,22 @@ def every_kind(tmp_path, import_from, device):
     return targets
 
 
+@pytest.mark.long
 def test_every_kind_of_object_arrives_and_compiles(tmp_path, every_kind):
     variants = f"""
 from normlab.worker.loading import load
 def variants(name):
     yield load({every_kind}[name], "", None)
     fresh = load({every_kind}[name], "", None, fresh=True)
+    if name == "apply_kind":  # up to 2.11, torch cannot compile a bare `apply`
+        owner = fresh.__self__
+        fresh = lambda x: owner.apply(x)
     yield fresh if name == "autotuned_kind" else torch.compile(fresh, backend="aot_eager", fullgraph=True)
 """
     run_python(tmp_path, EMULATION + variants + COMPARISON)
 
 
+@pytest.mark.long
 def test_a_script_makes_every_kind_of_object_from_source(tmp_path, every_kind):
     lines = script_imports.import_lines(every_kind, "")
     assert scrub(lines) == lines and "normlab" not in lines
@@ -314,7 +324,8 @@ for cells, mode in json.load(open("cells.json")):
     target = target_of(shell.user_ns["my_norm"])
     (result,) = normlab.judge(normlab.cases(target, mode, "fp32", "4,96", backward=False))
     y, locations = result.tensors["y"], [each.location for each in result.evidence.analysis_failures]
-    steps.append([target, result.case.name, y.verdict, y.detail, locations, import_lines({"target": target}, "")])
+    script = import_lines({"target": target}, "")
+    steps.append([target, result.case.name, y.verdict, y.detail, locations, script])
 json.dump(steps, open("steps.json", "w"))
 """
 

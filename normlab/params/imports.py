@@ -18,7 +18,7 @@ from typing import Any
 from normlab.core.cache import cache_folder
 
 OWN_KERNELS = ("triton_layernorm", "layernorm_specimens")
-ALWAYS_INSTALLED = ("torch", "triton", "normlab")  # even as a source checkout
+ALWAYS_INSTALLED = ("torch", "triton", "cloudpickle", "normlab")  # even as a source checkout
 _LIBRARY_FOLDERS = tuple(
     f"{folder}/"
     for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), Path(__file__).parents[1])

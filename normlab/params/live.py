@@ -69,9 +69,7 @@ def _source(value: Any, storages: dict[int, Call]) -> dict[str, Any]:
     try:
         expression = writer.write(value)
     except Exception as error:  # the check itself does not need it
-        expression = (
-            f"sys.exit({f'Define this object here; it has no source form ({type(error).__name__}).'!r})"
-        )
+        expression = f"sys.exit('Define this object here: it has no source form ({type(error).__name__}).')"
         writer.definitions.clear()
     return {
         "expression": expression,
@@ -82,7 +80,7 @@ def _source(value: Any, storages: dict[int, Call]) -> dict[str, Any]:
 
 
 def target_of(value: Any, label: str = "") -> str:
-    """It changes with the value and with all the user's code that it reaches. `label` names what has no name."""
+    """It changes with the value and all the user's code that it reaches. `label` names what has no name."""
     from normlab.params.packing import Packer, search_path  # a worker may lack cloudpickle
 
     if target := _installed_target(value):

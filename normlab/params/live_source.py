@@ -9,7 +9,6 @@ import copyreg
 import dataclasses
 import enum
 import hashlib
-import importlib.util
 import inspect
 import marshal
 import math
@@ -18,10 +17,10 @@ import sys
 import textwrap
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from normlab.params import rebuilding
-from normlab.params.cell_source import source_of
+from normlab.params.function_syntax import Relinker, syntax_of
 from normlab.params.packing import ADDED_ATTRIBUTES, global_names, kernel_source, module_contents, submodules
 from normlab.params.recipes import (
     Call,
@@ -41,15 +40,11 @@ _RESTORE = '''def {name}(value, state):
         torch.nn.Module.__init__(value)
     getattr(value, "__setstate__", lambda state: vars(value).update(state))(state)
     return value'''
-_MADE_BY_PYTHON = ("__module__", "__dict__", "__weakref__", "__doc__", "__annotations__", "_abc_impl")
-_MADE_BY_PYTHON += (
-    "__abstractmethods__",
-    "__orig_bases__",
-    "__parameters__",
-    "__match_args__",
-    "__dataclass",
+_MADE_BY_PYTHON = (
+    *("__module__", "__dict__", "__weakref__", "__doc__", "__annotations__", "__slots__", "__dataclass"),
+    *("_abc_impl", "__abstractmethods__", "__orig_bases__", "__parameters__", "__match_args__"),
+    *("__firstlineno__", "__static_attributes__", *ADDED_ATTRIBUTES),
 )
-_MADE_BY_PYTHON += ("__firstlineno__", "__static_attributes__", *ADDED_ATTRIBUTES)
 
 
 def _provisional(name: str, *identity: Any) -> str:
@@ -66,10 +61,6 @@ def _is_constant(value: Any) -> bool:
     return value is None or value is ... or type(value) in (bool, int, float, complex, str, bytes)
 
 
-def _is_users_module(value: Any) -> bool:
-    return type(value) is types.ModuleType and not is_installed(value)
-
-
 def _shortest_home(module: str, path: str) -> str:
     """Such as torch.nn for torch.nn.modules.linear."""
     parts, name = module.split("."), path.partition(".")[0]
@@ -78,82 +69,14 @@ def _shortest_home(module: str, path: str) -> str:
     return next((home for home in homes if vars(sys.modules[home]).get(name) is wanted), module)
 
 
-def _syntax(code: types.CodeType, kernel_text: str | None) -> Any:
-    """The definition that the code was compiled from, or None if its text is gone."""
-    if kernel_text:
-        return ast.parse("if 1:\n" * kernel_text.lstrip("\n")[0].isspace() + kernel_text, "").body[0]
-    text, placed = source_of(code) or ("", code)
-    found = [
-        node
-        for node in ast.walk(ast.parse(text))
-        if isinstance(node, ast.FunctionDef | ast.Lambda)
-        and getattr(node, "name", "<lambda>") == code.co_name
-        if min(each.lineno for each in [node, *getattr(node, "decorator_list", [])]) == placed.co_firstlineno
-    ]
-    spans = [span for span in placed.co_positions() if span[2] or span[3]]
-    for node in found if code.co_name == "<lambda>" else []:  # a line may have several
-        body: Any = node.body
-        if all(
-            (body.lineno, body.col_offset) <= (a, c) and (b, d) <= (body.end_lineno, body.end_col_offset)
-            for a, b, c, d in spans
-        ):
-            found = [node]
-    return found[0] if len(found) == 1 else None
-
-
-class _Body(ast.NodeTransformer):
-    """Points a function's globals, closure and imports of the user's modules at the script's definitions."""
-
-    def __init__(self, writer: "Writer", function: types.FunctionType) -> None:
-        self.writer, self.function = writer, function
-        code, scope = function.__code__, function.__globals__
-        self.outer = {name: (scope[name], id(scope)) for name in global_names(code) if name in scope}
-        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        self.outer |= {name: (cell.cell_contents, id(cell)) for name, cell in cells if name != "__class__"}
-
-    def _reached(self, node: ast.expr) -> tuple[Any, str, int] | None:
-        if isinstance(node, ast.Name) and node.id in self.outer:
-            return self.outer[node.id][0], node.id, self.outer[node.id][1]
-        owner = self._reached(node.value) if isinstance(node, ast.Attribute) else None
-        if owner and _is_users_module(owner[0]) and (name := getattr(node, "attr", "")) in vars(owner[0]):
-            return vars(owner[0])[name], name, id(vars(owner[0]))
-        return None
-
-    def visit_Name(self, node: ast.expr) -> Any:
-        reached = self._reached(node)
-        return ast.Name(self.writer.variable(*reached)) if reached else self.generic_visit(node)
-
-    visit_Attribute = visit_Name
-
-    def visit_arg(self, node: ast.arg) -> Any:
-        """An inner function's argument may hide a global."""
-        return ast.arg(self.visit_Name(ast.Name(node.arg)).id)
-
-    def visit_Global(self, node: ast.Global | ast.Nonlocal) -> Any:
-        if not set(node.names) <= set(self.outer):
-            return node
-        return ast.Global([self.visit_Name(ast.Name(name)).id for name in node.names])
-
-    visit_Nonlocal = visit_Global
-
-    def _import(self, node: ast.Import | ast.ImportFrom) -> Any:
-        """An import of a loaded module of the user's goes, and its names are looked up like globals."""
-        for alias in list(node.names):
-            if isinstance(node, ast.ImportFrom):
-                relative = "." * node.level + (node.module or "")
-                module = sys.modules.get(
-                    importlib.util.resolve_name(relative, self.function.__globals__.get("__package__"))
-                )
-                name, value = alias.asname or alias.name, getattr(module, alias.name, None)
-            else:
-                name = alias.asname or alias.name.partition(".")[0]
-                value = module = sys.modules.get(alias.name if alias.asname else name)
-            if module and _is_users_module(module):
-                self.outer[name] = value, id(vars(module))
-                node.names.remove(alias)
-        return node if node.names else ast.Pass()
-
-    visit_Import = visit_ImportFrom = _import
+def _was_written(cls: type, name: str) -> bool:
+    """Whether the member is the user's, and not one that Python or a dataclass adds."""
+    member = vars(cls)[name]
+    if name.startswith(_MADE_BY_PYTHON) or name in vars(cls).get("__dataclass_fields__", ()):
+        return False
+    if dataclasses.is_dataclass(cls) and inspect.isfunction(member):
+        return inspect.unwrap(member).__code__.co_filename != "<string>"
+    return not inspect.ismemberdescriptor(member)
 
 
 class Writer:
@@ -237,7 +160,7 @@ class Writer:
             return self._class(value, variable)
         if type(value) in (tuple, list, set, frozenset):
             items = ", ".join(map(self.expression, value))
-            forms = {tuple: f"({items}{',' * (len(value) == 1)})", list: f"[{items}]"}
+            forms: dict[type, str] = {tuple: f"({items}{',' * (len(value) == 1)})", list: f"[{items}]"}
             return forms.get(type(value), f"{type(value).__name__}([{items}])")
         if type(value) in (dict, types.MappingProxyType):
             return (
@@ -275,7 +198,8 @@ class Writer:
                 self.definitions[f"{variable} {number}"] = self._call(call)
 
         self._waiting.append(register)
-        decorators, inner, layer = [], value, made
+        decorators, inner = [], value
+        layer: Call | None = made
         while isinstance(layer, Decorated):
             if is_jitted(inner):
                 self._kernel_sources[id(inner.fn.__code__)] = kernel_source(inner)
@@ -304,12 +228,15 @@ class Writer:
     def _definition(self, function: types.FunctionType) -> Any:
         """With its defaults as they are now, and with only those annotations that Triton reads."""
         kernel_text = self._kernel_sources.get(id(function.__code__))
-        node = _syntax(function.__code__, kernel_text)
-        node = node.body[0] if isinstance(node, ast.If) else node
+        node = syntax_of(function.__code__, kernel_text)
         if node is None:
             return None
         self._waiting += [lambda op=op: self.expression(op) for op in ops_named_in(function.__code__)]
-        body, arguments, keywords = _Body(self, function), node.args, function.__kwdefaults__ or {}
+        body, arguments, keywords = (
+            Relinker(self.variable, function),
+            node.args,
+            function.__kwdefaults__ or {},
+        )
         self._import_submodules(function, body)
         node.body = body.visit(node.body) if isinstance(node, ast.Lambda) else [*map(body.visit, node.body)]
         node.decorator_list, node.returns = [], None
@@ -323,7 +250,7 @@ class Writer:
             argument.annotation = _expression(self.expression(annotation)) if annotation else None
         return node
 
-    def _import_submodules(self, function: types.FunctionType, body: _Body) -> None:
+    def _import_submodules(self, function: types.FunctionType, body: Relinker) -> None:
         for module in submodules(function.__code__, [value for value, _ in body.outer.values()]):
             if not module.__name__.startswith(("torch.", "triton.")) or module.__name__.count(".") > 1:
                 self._module(module.__name__, module.__name__)
@@ -363,27 +290,12 @@ class Writer:
         bases = ", ".join(self.expression(base) for base in cls.__bases__ if base is not object)
         lines, header = [], f"class {variable}({bases}):".replace("():", ":")
         if "__dataclass_fields__" in vars(cls):
-            header = f"@{self._module('dataclasses')}.dataclass(frozen={cls.__dataclass_params__.frozen})\n{header}"
+            decorator = Call(Named("dataclasses", "dataclass"), frozen=cls.__dataclass_params__.frozen)
+            header = f"@{self._call(decorator)}\n{header}"
             lines += [self._field(field) for field in dataclasses.fields(cls)]
-        for name, member in vars(cls).items():
-            is_field = name in vars(cls).get("__dataclass_fields__", ())
-            is_generated = (
-                inspect.isfunction(member)
-                and inspect.unwrap(member).__code__.co_filename == "<string>"
-                and dataclasses.is_dataclass(cls)
-            )
-            if not (
-                name.startswith(_MADE_BY_PYTHON)
-                or is_field
-                or is_generated
-                or inspect.ismemberdescriptor(member)
-            ):
-                lines += [self._member(name, member)] * (
-                    name not in ("__hash__", "__slots__") or bool(member) and name == "__hash__"
-                )
-        self.definitions[variable] = ast.unparse(
-            ast.parse(f"{header}\n" + textwrap.indent("\n".join(lines or ["pass"]), "    "))
-        )
+        lines += [self._member(name, member) for name, member in vars(cls).items() if _was_written(cls, name)]
+        body = textwrap.indent("\n".join(lines or ["pass"]), "    ")
+        self.definitions[variable] = ast.unparse(ast.parse(f"{header}\n{body}"))
         return variable
 
     def _field(self, field: dataclasses.Field[Any]) -> str:
@@ -395,7 +307,7 @@ class Writer:
         is_wrapped = type(member) in (staticmethod, classmethod) or (
             type(member) is property and not member.fset
         )
-        function = getattr(member, "__func__", getattr(member, "fget", None)) if is_wrapped else member
+        function: Any = getattr(member, "__func__", getattr(member, "fget", None)) if is_wrapped else member
         decorators = [type(member).__name__] * is_wrapped
         is_own = (
             isinstance(function, types.FunctionType) and not installed_name(function) and not recipe(function)
@@ -412,7 +324,7 @@ class Writer:
         if inspect.isroutine(value) and not isinstance(
             getattr(value, "__self__", sys), types.ModuleType | None
         ):
-            return f"{self.expression(value.__self__)}.{value.__name__}"
+            return f"{self.expression(cast(Any, value).__self__)}.{value.__name__}"
         if isinstance(value, property):
             return self._call(Call(property, value.fget, value.fset))
         try:
@@ -421,18 +333,12 @@ class Writer:
             return repr(f"an object of type {type(value).__name__}, which has no source form")
         if isinstance(reduced, str):
             return self._call(Named(getattr(value, "__module__", type(value).__module__), reduced))
-        make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        make, arguments, state, items, pairs = cast(Any, (*reduced, None, None, None)[:5])
         if make is vars(copyreg)["__newobj__"]:
             make = Call(getattr, arguments[0], "__new__")
         made = Call(make, *arguments)
-        content = dict(pairs or ()) or list(items or ())
-        made = (
-            Call(make, *arguments, content)
-            if content and isinstance(make, type)
-            else Call(type(value), content)
-            if content
-            else made
-        )
+        if content := dict(pairs or ()) or list(items or ()):  # a subclass of dict or list
+            made = Call(make, *arguments, content) if isinstance(make, type) else Call(type(value), content)
         if isinstance(value, torch.nn.Module):  # without its many empty tables of hooks
             usual = vars(torch.nn.Module())
             state = {

@@ -1,4 +1,4 @@
-"""Pickles a live object with all the user's code and values that it reaches. Equal objects give equal bytes."""
+"""Pickles a live object with the user's code and values that it reaches, always to the same bytes."""
 
 import dis
 import hashlib
@@ -161,16 +161,11 @@ class Packer(cloudpickle.Pickler):
         return self._other(value)
 
     def _other(self, value: Any) -> Any:
-        if (
-            isinstance(value, type)
-            or type(value) in self.dispatch_table
-            and not isinstance(value, ModuleType)
-        ):
+        if isinstance(value, type):
             return super().reducer_override(value)
-        try:
-            return value.__reduce_ex__(self.proto)
-        except Exception:
-            pass
+        with suppress(Exception):
+            reducer = self.dispatch_table.get(type(value))
+            return reducer(value) if reducer else value.__reduce_ex__(self.proto)
         # A handle, such as a compiled extension, is made again by the module that made it.
         for name, module in list(sys.modules.items()):
             if type(module) is ModuleType and vars(module).get("__spec__") and name != "__main__":
@@ -179,7 +174,7 @@ class Packer(cloudpickle.Pickler):
                     if not self._may_leave_behind:
                         return Named(name, key).__reduce__()
         where = f", reached through {self._user}," if self._user and not self._may_leave_behind else ""
-        refusal = f"an object of type {type(value).__name__}{where} cannot be copied to the worker process; make it inside the function"
+        refusal = f"an object of type {type(value).__name__}{where} cannot be copied to the worker process"
         if self._may_leave_behind:
             return rebuilding.LeftBehind, (refusal,)
         raise UsageError(refusal)
@@ -190,7 +185,7 @@ class Packer(cloudpickle.Pickler):
 
         if storage._cdata not in self.storages:
             content = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).cpu().numpy()
-            file = self.storage_folder / hashlib.sha256(content).hexdigest()
+            file = self.storage_folder / hashlib.sha256(content.data).hexdigest()
             if not file.exists():
                 content.tofile(file.with_suffix(".part"))
                 file.with_suffix(".part").rename(file)
@@ -200,7 +195,9 @@ class Packer(cloudpickle.Pickler):
     def _namespace(self, scope: dict[str, Any]) -> Call:
         if id(scope) not in self._namespaces:
             name = scope.get("__name__") or ""
-            attributes = {key: scope[key] for key in ("__file__", "__package__") if key in scope}
+            attributes: dict[str, Any] = {
+                key: scope[key] for key in ("__file__", "__package__") if key in scope
+            }
             attributes |= {"__path__": list(scope["__path__"])} if "__path__" in scope else {}
             self._namespaces[id(scope)] = Call(rebuilding.namespace, name, attributes)
         return self._namespaces[id(scope)]

@@ -80,7 +80,7 @@ def installed_name(value: Any) -> tuple[str, str] | None:
         return (value.__name__, "") if is_installed(value) else None
     inner = innermost(value)
     with suppress(AttributeError, KeyError, TypeError):
-        module = sys.modules[inner.__module__]
+        module: Any = sys.modules[inner.__module__]
         for path in (inner.__qualname__, inner.__name__) if is_installed(module) else ():
             if (
                 functools.reduce(lambda owner, part: getattr(owner, part, None), path.split("."), module)

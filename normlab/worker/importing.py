@@ -62,8 +62,8 @@ def current_code(file: Path) -> CodeType:
 
 def _get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
     file = Path(loader.path)
-    is_ours = name.partition(".")[0] in ALWAYS_INSTALLED or file.is_relative_to(cache_folder("liger"))
-    if is_ours or is_library_file(loader.path):
+    is_installed = is_library_file(loader.path) or name.partition(".")[0] in ALWAYS_INSTALLED
+    if is_installed or file.is_relative_to(cache_folder("liger")):
         return _cached_code(loader, name)
     _note_import(file.resolve())
     return current_code(file)

@@ -17,7 +17,7 @@ import sys
 import textwrap
 import types
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, cast, get_origin
 
 from normlab.params import rebuilding
 from normlab.params.function_syntax import Relinker, syntax_of
@@ -218,6 +218,8 @@ class Writer:
                 source = f"{self.expression(decorator)}({source})"
             return source
         node.name = variable
+        if any(getattr(decorator, "kwargs", {}).get("schema") for decorator in decorators):
+            self._annotate(node, function)
         node.decorator_list = [_expression(self.expression(decorator)) for decorator in decorators]
         self.definitions[variable] = ast.unparse(node)
         for name, held in vars(function).items():
@@ -249,6 +251,17 @@ class Writer:
             annotation = function.__annotations__.get(argument.arg) if kernel_text else None
             argument.annotation = _expression(self.expression(annotation)) if annotation else None
         return node
+
+    def _annotate(self, node: ast.FunctionDef, function: types.FunctionType) -> None:
+        """Up to torch 2.11, triton_op reads the annotations even when it is given a schema."""
+        self._module("typing")
+        hints = {
+            name: _expression(repr(hint) if get_origin(hint) else self.expression(hint))
+            for name, hint in function.__annotations__.items()
+        }
+        node.returns = hints.get("return")
+        for argument in [each for each in ast.walk(node.args) if isinstance(each, ast.arg)]:
+            argument.annotation = hints.get(argument.arg)
 
     def _import_submodules(self, function: types.FunctionType, body: Relinker) -> None:
         for module in submodules(function.__code__, [value for value, _ in body.outer.values()]):

@@ -37,6 +37,8 @@ PRIVATE_NAMES = [
     "torch._inductor.runtime.triton_heuristics:CachingAutotuner.run",
     "torch._inductor.runtime.triton_heuristics:user_autotune",
     "torch.cuda:_lazy_init",
+    "torch._library.custom_ops:OPDEFS",
+    "torch.library:_defs",
     "torch.library:_scoped_library",
     "torch.utils._triton:has_triton",
     "triton.compiler.code_generator:ast_to_ttir",

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import nbformat
 
+import normlab
 from normlab.cli.main import main
 
 ROOT = Path(__file__).parents[1]
@@ -67,3 +68,9 @@ def write_notebook(path, *sources, parameters="size = 1"):
 
 def environment(**changes):
     return os.environ | {name: str(value) for name, value in changes.items()}
+
+
+def check_op(file, name, op=None, **options):
+    """With the reference and the example that stand beside it as OP_reference and OP_example."""
+    code = {role: target(file, f"{op or name}_{role}") for role in ("reference", "example")}
+    return normlab.check(target(file, name), **code | options)

@@ -1,6 +1,7 @@
 """For a result that is wrong only when compiled: under which condition, from which stage, and what cures it."""
 
 from dataclasses import replace
+from typing import Any
 
 from normlab.core.cases import SECOND_SHAPE, SIXTEEN_BITS, Case
 from normlab.core.cures import CURES
@@ -28,15 +29,14 @@ def probes(mode: str, passing: set[Case], trials: Trials) -> list[Case]:
     frozen = tuple(name for name in profile.trainable if name in profile.parameters)
     strided = next((layout for layout in profile.layouts if layout.endswith(" sliced")), None)
     for base in (trials.base.but(dtype=dtype) for dtype in trials.dtypes):
-        changes = [{"layout": strided}, {"frozen": frozen}]
-        changes += [{"parameter_dtype": "fp32"}] if base.dtype in SIXTEEN_BITS else []
-        combined = {
-            name: value for each in changes if base.but(**each) in passing for name, value in each.items()
-        }  # type: ignore[attr-defined]
-        mixed = base.but(**combined)
+        changes: dict[str, Any] = {"layout": strided, "frozen": frozen}
+        changes |= {"parameter_dtype": "fp32"} if base.dtype in SIXTEEN_BITS else {}
+        mixed = base.but(
+            **{name: value for name, value in changes.items() if base.but(**{name: value}) in passing}
+        )
         if (
-            base.but(parameter_dtype=mixed.usage.parameter_dtype, autocast=True) in passing
-            and base.dtype != "fp32"
+            base.dtype in SIXTEEN_BITS
+            and base.but(parameter_dtype=mixed.usage.parameter_dtype, autocast=True) in passing
         ):
             mixed = mixed.but(autocast=True)
         cases += [base.but(sequence=SECOND_SHAPE), mixed, *[base.but(no_grad=True)] * base.backward]

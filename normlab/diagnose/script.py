@@ -14,6 +14,7 @@ from normlab.ops.source import rendered, source_in
 from normlab.session.session import Session
 from normlab.worker.jobs import WriteScript
 
+_IMPORTS_GO_HERE = "pass  # imports"
 _PACKAGE = Path(__file__).parents[1]
 _TEMPLATE = Path(__file__).with_name("templates") / "script.py.j2"
 # These show in what the call does, whatever it returns, so a second fault must not keep their script failing.
@@ -74,7 +75,7 @@ def reproducer(finding: Finding, session: Session) -> str | None:
     names = _checked_tensors(finding, measurement)
     lacks_backward = bool(measurement.because(Reason.NO_BACKWARD))
     operand, _, layout = (case.input.layout or "").rpartition(" ")
-    return rendered(
+    script = rendered(
         _TEMPLATE,
         header=_header(finding, session),
         kind=finding.kind,
@@ -83,7 +84,7 @@ def reproducer(finding: Finding, session: Session) -> str | None:
         options=mode.options,
         fallback=mode.fallback,
         replay=(_PACKAGE / "worker" / "internals" / "replay.py").read_text() if mode.fallback else "",
-        imports=import_lines(case.sources, case.op),
+        imports=_IMPORTS_GO_HERE,
         helpers=_helpers(measurement),
         parts=parts,
         autocast_dtype=DTYPES[case.autocast_dtype],
@@ -107,3 +108,4 @@ def reproducer(finding: Finding, session: Session) -> str | None:
         worst={name: measurement.tensors[name].worst for name in names if measurement.tensors[name].worst},
         unwritten=[name for name in names if name not in parts.limits and measurement.ran],
     )
+    return script.replace(_IMPORTS_GO_HERE, import_lines(case.sources, case.op, script), 1)

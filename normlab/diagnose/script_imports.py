@@ -6,6 +6,7 @@ import builtins
 import itertools
 import json
 import re
+import symtable
 import zlib
 from pathlib import Path
 from typing import Any
@@ -60,16 +61,9 @@ def _storage_lines(variable: str, source: dict[str, Any]) -> list[str]:
     return [_DECODE, f"{name} = [\n{entries}]"] if storages else []
 
 
-def _script_variables() -> set[str]:
-    """What the rest of a script assigns to, which would overwrite a global of the user's."""
-    templates = "\n".join(file.read_text() for file in Path(__file__).parent.rglob("*.j2"))
-    bindings = re.findall(r"^ *([\w, ]+) = |\bfor ([\w, ]+) in |\b(?:def|as) (\w+)", templates, re.MULTILINE)
-    return {"norm", "sys", "torch", *re.findall(r"\w+", " ".join(map(" ".join, bindings)))}
-
-
 def _with_final_names(source: str, taken: set[str]) -> str:
     """Each definition keeps its own name, unless that would hide or be hidden by something else."""
-    taken = taken | _script_variables() | set(vars(builtins))
+    taken = taken | {"sys", "torch"} | set(vars(builtins))
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Name | ast.arg):
             taken.add(node.id if isinstance(node, ast.Name) else node.arg)
@@ -107,10 +101,12 @@ def _live_lines(folders: dict[str, str], variables: set[str]) -> str:
     return _with_final_names("\n\n".join(filter(None, parts)), variables)
 
 
-def import_lines(targets: dict[str, str], op: str) -> str:
+def import_lines(targets: dict[str, str], op: str, rest_of_script: str = "") -> str:
     """Source that binds each key, as a variable, to its target. It may use `sys` and `torch`."""
     folders = {variable: folder for variable, target in targets.items() if (folder := live_folder(target))}
     parts = [
         _named_lines(variable, target, op) for variable, target in targets.items() if variable not in folders
     ]
-    return "\n".join(parts + ([_live_lines(folders, set(targets))] if folders else []))
+    # The script's own globals must not overwrite one of the user's.
+    taken = set(symtable.symtable(rest_of_script, "script", "exec").get_identifiers()) | set(targets)
+    return "\n".join(parts + ([_live_lines(folders, taken)] if folders else []))

@@ -62,7 +62,7 @@ def as_in_a_model(
     tensors: dict[str, torch.Tensor], trainable: list[str], parameters: list[str]
 ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
     """The tensors to pass, and the leaves that their gradients arrive at."""
-    passed, leaves = dict(tensors), {}
+    passed, leaves = dict(tensors), dict(tensors)
     for name, tensor in tensors.items():
         if name in parameters:
             passed[name] = leaves[name] = torch.nn.Parameter(tensor, requires_grad=name in trainable)

@@ -117,4 +117,4 @@ def cases(
         raise UsageError(f"more than {MAX_CASES} cases were asked for at once")
     for target in axes[0]:
         locate(target, settings.get("op", "layer_norm"))
-    return [Case(*combination, **settings, usage=usage) for combination in combinations]
+    return [Case(*combination, **settings).but(usage=usage) for combination in combinations]

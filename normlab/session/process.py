@@ -17,7 +17,7 @@ from normlab.core.errors import JobFailed
 from normlab.core.privacy import public_path, scrub
 from normlab.worker.jobs import Job, Reply
 
-OWN_PACKAGES = ("normlab", "triton_layernorm", "layernorm_specimens")
+OWN_PACKAGES = ("normlab", "triton_layernorm", "layernorm_specimens", "cloudpickle")
 KEPT_OUTPUT_BYTES = 2**16
 PRINTED_LINES = 8
 _STACK = re.compile(r"^(Fatal Python error|(Current thread|Thread) 0x)", re.MULTILINE)

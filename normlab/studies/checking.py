@@ -58,6 +58,44 @@ def _on_file(
     ]
 
 
+def chosen_cases(
+    target: Any,
+    op: str | None = None,
+    dtypes: Any = None,
+    shape: Any = None,
+    modes: Any = DEFAULT_MODES,
+    reference: Any = None,
+    example: Any = None,
+    input_file: Any = None,
+    layer: str | None = None,
+    **settings: Any,
+) -> list[Case]:
+    target, op = parse("target", target), op and parse("op", op)
+    reference, example = parse("reference", reference), parse("example", example)
+    file, layer = parse("input_file", input_file), parse("layer", layer)
+    dtypes = AUTO if dtypes is None else parse("dtypes", dtypes)
+    if not target:
+        raise UsageError("name a target to check")
+    if bool(reference) != bool(example):
+        raise UsageError("a reference and an example go together; give both")
+    for_norms = {"op": op, "shape": shape, "eps": settings.get("eps"), "input_file": file}
+    if reference and (given := [name for name, value in for_norms.items() if value]):
+        raise UsageError(
+            f"{listed(given)} can't be used with a reference, since the example says what to run"
+        )
+    if reference:
+        plain = cases([target], modes, "fp32" if dtypes == AUTO else dtypes, **settings)
+        chosen = _on_examples(plain, reference, example, as_given=dtypes == AUTO)
+    elif file:
+        chosen = _on_file(target, file, layer, op, dtypes, modes=modes, **settings)
+    else:
+        shape = REPORT_SHAPE if shape is None else shape
+        chosen = cases([target], modes, dtypes, shape, op=op or "layer_norm", **settings)
+    if len(chosen) > MAX_CASES:
+        raise UsageError(f"more than {MAX_CASES} cases were asked for at once")
+    return list(dict.fromkeys(chosen))
+
+
 def check(
     target: Any,
     op: str | None = None,
@@ -76,39 +114,21 @@ def check(
 ) -> Results:
     """Judges one target, probes it for every known kind of fault, and names the causes.
 
-    Without `reference` and `example` it is judged as a norm: by default a LayerNorm at 4x128x768, in three dtypes.
+    With a `reference` and an `example`, the target may be any function or module. Without them it is judged
+    as a norm: by default a LayerNorm at 4x128x768, in three dtypes.
     """
-    session = shared_session()
-    target, allowed, huge = parse("target", target), parse("allow", allow), parse("huge", huge)
-    reference, example = parse("reference", reference), parse("example", example)
-    file, layer = parse("input_file", input_file), parse("layer", layer)
-    dtypes = AUTO if dtypes is None else parse("dtypes", dtypes)
-    if not target:
-        raise UsageError("name a target to check")
-    if bool(reference) != bool(example):
-        raise UsageError("a reference and an example go together; give both")
-    for_norms = {"op": op, "shape": shape, "eps": settings.get("eps"), "input_file": file, "huge": huge}
-    if reference and (given := [name for name, value in for_norms.items() if value]):
-        raise UsageError(
-            f"{listed(given)} can't be used with a reference, since the example says what to run"
-        )
-
+    session, allowed, huge = shared_session(), parse("allow", allow), parse("huge", huge)
     with session.time_limit(parse("timeout", timeout)):
-        if reference:
-            plain = cases([target], modes, "fp32" if dtypes == AUTO else dtypes, **settings)
-            chosen = _on_examples(plain, reference, example, as_given=dtypes == AUTO)
-        elif file:
-            chosen = _on_file(target, file, layer, op and parse("op", op), dtypes, modes=modes, **settings)
-        else:
-            shape = REPORT_SHAPE if shape is None else shape
-            chosen = cases([target], modes, dtypes, shape, op=op or "layer_norm", **settings)
-        if len(chosen) > MAX_CASES:
-            raise UsageError(f"more than {MAX_CASES} cases were asked for at once")
+        chosen = chosen_cases(
+            target, op, dtypes, shape, modes, reference, example, input_file, layer, **settings
+        )
+        if huge and chosen[0].reference:
+            raise UsageError("huge can't be used with a reference, since the example says what to run")
         if huge and not session.has_gpu:
             raise UsageError("huge: a case of over 2^31 elements needs a GPU")
         session.prepare(chosen)
         with progress(None, "probes", unit=" runs") as bar:
-            found = investigate(session, list(dict.fromkeys(chosen)), allowed, huge, bar.update)
+            found = investigate(session, chosen, allowed, huge, bar.update)
     return Results(
         found.measurements,
         found.findings,

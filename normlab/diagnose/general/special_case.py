@@ -18,7 +18,7 @@ KIND = Kind(
 def usages(base: Case, trials: Trials) -> list[Case]:
     profile, cases = trials.profile, []
     if base.backward:
-        frozen = [(name,) for name in profile.trainable]
+        frozen: list[tuple[str, ...]] = [(name,) for name in profile.trainable]
         frozen.append(tuple(name for name in profile.trainable if name in profile.parameters))  # as in LoRA
         cases += [base.but(no_grad=True), *(base.but(frozen=names) for names in frozen if names)]
     if base.backward and profile.trainable and len(profile.differentiable_outputs) > 1:

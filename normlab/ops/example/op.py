@@ -253,7 +253,7 @@ class ExampleOp(Op):
 
     def script_parts(self) -> ScriptParts:
         subject = self.subject
-        helpers = [precision.Widening, precision.computing_in, arguments.listed_examples]
+        helpers: list[Any] = [precision.Widening, precision.computing_in, arguments.listed_examples]
         helpers += [arguments.as_arguments, arguments.result_tensors]
         helpers += [state.state_of, state.holding, state.Substituting] if subject.state else []
         source = rendered(

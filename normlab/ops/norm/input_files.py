@@ -87,7 +87,8 @@ def read_layer(path: str, layer: str | None) -> dict[str, torch.Tensor]:
 
 
 def describe_layers(path: str, layer: str | None) -> list[Layer]:
-    layers, ops = read_layers(path, layer), {}
+    layers = read_layers(path, layer)
+    ops: dict[str, str] = {}
     if path.endswith(".safetensors"):
         from safetensors import safe_open
 

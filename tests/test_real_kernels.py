@@ -61,6 +61,7 @@ def test_a_backward_that_writes_over_its_inputs_is_judged_compiled_too():
 
 
 def test_the_newest_swiglu_is_dropped_in_replay():
+    judged("swiglu", "swiglu", [0], modes="eager")  # this file has put another Liger on sys.path
     results = check_op("newest_liger", "swiglu", modes="eager,replay")
     assert kinds(results)[0] == "kernel-dropped"
     assert results.faults[0].location == "liger_kernel/ops/swiglu.py:79"

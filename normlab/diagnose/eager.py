@@ -1,5 +1,6 @@
 """From eager measurements to findings: attribute each failure to one cause, group them, and shrink."""
 
+import re
 from dataclasses import dataclass, replace
 
 from normlab.core.cases import Case, shape_text
@@ -117,7 +118,8 @@ def _finding(sightings: list[Sighting], trials: Trials) -> Finding:
     parts = [symptom(measurement) if shown.explains_result else f"With {measurement.case}:", explanation.text]
     if kind.names_a_place:
         others = dict.fromkeys(each.explanation.text for each in sightings)
-        parts += [f"In another case: {text}" for text in others if text not in ("", explanation.text)][:4]
+        said = set(re.findall(r"\w+", explanation.text))
+        parts += [f"In another case: {text}" for text in others if set(re.findall(r"\w+", text)) - said][:4]
     if measurement.case.reference and shown.explains_result and kind != UNEXPLAINED:
         parts.append(places(measurement))
     summary = " ".join(" ".join([*parts, printed_by(measurement)]).split())

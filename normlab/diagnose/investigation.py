@@ -88,7 +88,7 @@ def _mode_to_probe(pairs: list[Pair]) -> str | None:
     )
     for mode in modes:
         own = [pair for pair in pairs if pair[0].case.mode == mode and pair[1].ran]
-        compiles = any(compiled.evidence.graphs and not compiled.having("raised") for compiled, _ in own)
+        compiles = any(compiled.evidence.graphs and compiled.ran for compiled, _ in own)
         if compiles and not any(map(miscompiled.spoiled_by_compiling, own)):
             return mode
     return None

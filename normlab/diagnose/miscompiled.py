@@ -19,7 +19,6 @@ KIND = Kind(
     cause="The compiler changed what the program computes, though every launch is still there.",
     remedy="Report it to PyTorch with the reproducer script, unless the target itself branches on being compiled.",
 )
-_STAGE_WORDS = {"dynamo": "Dynamo's tracing", "aot_eager": "AOTAutograd", "inductor": "Inductor"}
 _KEEP_OUT = "Keep the call out of the compiler, with torch.compiler.disable or torch.library.custom_op."
 
 
@@ -97,7 +96,7 @@ def _finding(pairs: list[Pair], factor: Factor | None, trials: Trials) -> Findin
         opening += " It differs from one call to the next."
     stage = _first_stage(case, trials)
     summary = f"{opening} It is right in eager, and no launch is missing. {places(compiled)}".strip()
-    summary += f" The first stage that goes wrong is {stage} ({_STAGE_WORDS[stage]})."
+    summary += f" The first stage that goes wrong is {stage}."
     if factor:
         summary += f" It needs {factor.condition}, and is gone without."
         finding = Finding.of(special_case.KIND, summary, case, count=len(pairs))

@@ -61,6 +61,8 @@ class Step:
         for name, source in self._copies(disturbing=False).items():
             self.storage[name].untyped_storage().copy_(source.untyped_storage())
             torch.autograd.graph.increment_version(self.storage[name])
+            if self.storage[name].grad_fn:  # the first call wrote to it
+                self.storage[name] = self.storage[name].detach()
         activations = [name for name in self.leaves if name not in self.op.parameters]
         tensors, leaves = as_in_a_model(self.storage, activations, [])
         self.tensors = tensors | {name: self.tensors[name] for name in self.op.parameters}

@@ -43,6 +43,18 @@ def only(homes: Mapping[str, str]) -> Iterator[None]:
         use({package: home for package, home in others.items() if home})
 
 
+def adopt(modules: set[str], added_folders: set[str]) -> dict[str, str]:
+    """Gives a home to the packages that came from folders which a target added to sys.path as it ran."""
+    homes = {
+        name: folder
+        for name in modules
+        for folder in added_folders
+        if "." not in name and Path(vars(sys.modules[name]).get("__file__") or "/").is_relative_to(folder)
+    }
+    _homes_in_use.update(homes)
+    return homes
+
+
 def _note_import(file: Path) -> None:
     """Lets the session's fingerprint follow an import that the source does not spell out."""
     callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(2)))

@@ -114,10 +114,12 @@ def _load_anew(place: str, is_live: bool, fresh: bool) -> _Loaded:
             installed = [] if is_live or place.endswith(".py") else [place.partition(".")[0]]
             for package in installed + [package for package, home in homes.items() if home]:
                 _forget(package)
+        known_folders, known_modules = set(sys.path), set(sys.modules)
         if is_live:
             content = _unpack(Path(place))
         else:
             content = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        homes = homes | importing.adopt(sys.modules.keys() - known_modules, set(sys.path) - known_folders)
     folders = list(sys.path)
     sys.path += other_folders
     return _Loaded(content, homes, folders, custom_ops.defined_since(ops_before))

@@ -1,0 +1,22 @@
+"""Loads the weight with no mask. The lanes past its end are never stored, so the result is right."""
+
+import triton
+import triton.language as tl
+
+from layernorm_specimens import sound
+
+
+@triton.jit
+def forward_kernel(X, W, B, Y, n_cols, eps, BLOCK: tl.constexpr):
+    cols = tl.arange(0, BLOCK)
+    inside = cols < n_cols
+    offsets = tl.program_id(0).to(tl.int64) * n_cols + cols
+    x = tl.load(X + offsets, inside, 0.0).to(tl.float32)
+    n = tl.cast(n_cols, tl.float32)
+    centred = tl.where(inside, x - tl.sum(x) / n, 0.0)
+    rstd = tl.rsqrt(tl.sum(centred * centred) / n + tl.cast(eps, tl.float32))
+    y = centred * rstd * tl.load(W + cols) + tl.load(B + cols, inside)
+    tl.store(Y + offsets, y, inside)
+
+
+layer_norm = sound.with_forward_kernel(forward_kernel)

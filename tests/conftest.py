@@ -1,8 +1,13 @@
+import logging
+import os
+import runpy
+
 import pytest
 import torch
 
 from normlab.worker.internals import emulation
 
+os.environ.setdefault("NORMLAB_WORKERS", "1")  # the test processes already fill the cores
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     emulation.enable()
@@ -16,3 +21,20 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def device():
     return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture
+def run_script(tmp_path, monkeypatch):
+    """In this process, to save importing torch for each. What a script switches on is put back."""
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(logging.getLogger("torch._dynamo"), "filters", [])
+
+    def run(source):
+        torch.compiler.reset()
+        (tmp_path / "script.py").write_text(source)
+        runpy.run_path(str(tmp_path / "script.py"))
+
+    caches_were_off = torch._inductor.config.force_disable_caches
+    yield run
+    torch.use_deterministic_algorithms(False)
+    torch._inductor.config.force_disable_caches = caches_were_off

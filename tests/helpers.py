@@ -31,10 +31,10 @@ def cli(*arguments):
         signal.signal(signal.SIGTERM, handler)
 
 
-def start(*arguments, **options):
+def start(*arguments, before=lambda: None, **options):
     command = [sys.executable, "-m", "normlab", *map(str, arguments)]
     # Tests that run as a shell's background job would pass on their deafness to Ctrl-C.
-    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    options["preexec_fn"] = lambda: (signal.signal(signal.SIGINT, signal.SIG_DFL), before())
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
 
 

@@ -18,6 +18,9 @@ CORRECT = [
     (target("correct", "welford_without_bias_or_backward"), "layer_norm"),
     (target("correct", "rms_in_fp32"), "rms_norm"),
     (target("correct", "RoundsTwice"), "rms_norm"),
+    (target("correct", "with_options"), "layer_norm"),
+    (target("correct", "widens_its_output"), "layer_norm"),
+    (target("correct", "NamesItsOwnEps"), "layer_norm"),
 ]
 
 
@@ -45,13 +48,40 @@ def test_the_finding_says_what_was_seen(name, words):
     assert words in check(name).faults[0].summary
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("special_case_without_grad_mode", "no_grad"),
+        ("special_case_frozen_x", "x frozen"),
+        ("special_case_lora", "weight and bias frozen"),
+        ("special_case_master_weights", "fp32 parameters (weights) with bf16 input"),
+        ("special_case_autocast", "autocast"),
+        ("special_case_rank", "rank 4"),
+        ("special_case_wide", "a width of 16385, where 16384 is still right"),
+        ("special_case_many_narrow_rows", "a row count of 1501, where 1500 is still right"),
+        ("special_case_tiny_eps", "eps 1e-12"),
+        ("special_case_nan_spreads", "a NaN in another row"),
+        ("shared_state_one_output", "two calls alive"),
+        ("shared_state_stale_weight", "updated in place"),
+        ("target_error_in_inference", "no_grad"),
+    ],
+)
+def test_the_condition_is_named_and_the_script_meets_it(name, words, run_script):
+    (finding,) = check(name).faults
+    assert words in finding.condition
+    with pytest.raises((AssertionError, NameError)):
+        run_script(finding.script)
+    run_script(finding.script.replace(f"import {name} as", "import _norm as"))
+
+
 def test_another_convention_hides_no_second_fault():
     assert kinds(check("two_faults")) == ["other-convention", "strides-ignored"]
 
 
+@pytest.mark.parametrize("seeds", [1, pytest.param(20, marks=pytest.mark.long)])
 @pytest.mark.parametrize(("correct", "op"), CORRECT, ids=lambda value: value.rpartition(":")[2])
-def test_a_correct_kernel_gets_no_fault_over_20_seeds(correct, op):
-    for seed in range(20):
+def test_a_correct_kernel_gets_no_fault(correct, op, seeds):
+    for seed in range(seeds):
         results = normlab.check(correct, op, shape=SMALL, modes="eager", seed=seed)
         assert not results.findings and all("y" in seen.having("ok") for seen in results), f"seed {seed}"
 

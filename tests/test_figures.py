@@ -1,16 +1,20 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from normlab.measure import inputs as input_module
 
 from normlab import Case, Recipe
-from normlab.compare.tally import DEFAULT_ATOL, DEFAULT_RTOL, spacing
+from normlab.compare import tensors
+from normlab.compare.estimate import Estimate
+from normlab.compare.tally import DEFAULT_ATOL, DEFAULT_RTOL
+from normlab.compare.tensors import checksum, spacing, torch_dtype
 from normlab.core.cases import DTYPES
-from normlab.ops.norm.comparing import checksum, judge, rows_of
-from normlab.ops.norm.formula import reference
-from normlab.ops.norm.inputs import copies, make_inputs, torch_dtype
+from normlab.ops.norm.binding import bind
+from normlab.ops.norm.op import NormOp
+from normlab.ops.operands import copies, laid_out, layouts_for
 
 seeded = settings(derandomize=True, max_examples=30, deadline=None, database=None)
 any_case = st.builds(
@@ -23,13 +27,19 @@ any_case = st.builds(
 )
 
 
+def op_for(case):
+    op = NormOp(bind(torch.nn.LayerNorm, case.but(op="layer_norm"), "cpu"), case, "cpu")
+    return op, SimpleNamespace(**op.operands, **op.upstream)
+
+
 def perfect(case):
-    inputs = make_inputs(case, "cpu")
-    true = {
-        name: each.value
-        for name, each in reference(rows_of(inputs, slice(None), torch.float64), case).items()
-    }
+    op, inputs = op_for(case)
+    true = op.truth()
     return inputs, true, {name: value.to(inputs.x.dtype) for name, value in true.items()}
+
+
+def judge(outputs, case):
+    return op_for(case)[0].compare(outputs)
 
 
 @seeded
@@ -50,7 +60,7 @@ def test_the_reference_agrees_with_autograd(case):
 @given(any_case)
 def test_the_rounded_truth_scores_one(case):
     inputs, _, outputs = perfect(case)
-    for figures in judge(outputs, inputs, case).values():
+    for figures in judge(outputs, case).values():
         assert (figures.verdict, figures.exact) == ("ok", figures.elements)
         assert figures.error_ratio == pytest.approx(1)
         assert sum(figures.distribution.spacings[12:]) == 0  # nothing reaches a whole spacing
@@ -61,7 +71,7 @@ def test_the_rounded_truth_scores_one(case):
 def test_one_bad_element_is_wrong(case, place, damage):
     inputs, _, outputs = perfect(case)
     outputs["y"].view(-1)[place % case.elements] += damage
-    assert {name: each.verdict for name, each in judge(outputs, inputs, case).items()} == {
+    assert {name: each.verdict for name, each in judge(outputs, case).items()} == {
         "y": "wrong",
         "dx": "ok",
         "dw": "ok",
@@ -74,7 +84,7 @@ def test_one_bad_element_is_wrong(case, place, damage):
 def test_the_figures_and_tolerances_are_the_real_ones(case):
     inputs, true, outputs = perfect(case)
     got = (outputs["y"] * 1.1 + 0.01).double()
-    figures = judge({"y": got.to(inputs.x.dtype)}, inputs, case)["y"]
+    figures = judge({"y": got.to(inputs.x.dtype)}, case)["y"]
     error, rtol = (got - true["y"]).abs(), DEFAULT_RTOL[inputs.x.dtype]
     assert (figures.max_abs, figures.mean_abs) == pytest.approx((error.max().item(), error.mean().item()))
     assert figures.error_ratio == pytest.approx(
@@ -90,9 +100,10 @@ def test_chunking_changes_no_figure(monkeypatch):
     case = Case("torch", shape=(50, 40))
     inputs, _, outputs = perfect(case)
     outputs = {name: tensor * 1.01 for name, tensor in outputs.items()}
-    whole = judge(outputs, inputs, case)
-    monkeypatch.setattr(input_module, "CHUNK_ELEMENTS", 280)
-    for name, figures in judge(outputs, inputs, case).items():
+    op, _ = op_for(case)
+    whole = op.compare(outputs)
+    monkeypatch.setattr(tensors, "CHUNK_ELEMENTS", 280)
+    for name, figures in op.compare(outputs).items():
         assert figures.error_ratio == pytest.approx(whole[name].error_ratio)
         torch.testing.assert_close(figures.distribution.tiles, whole[name].distribution.tiles)
 
@@ -100,15 +111,15 @@ def test_chunking_changes_no_figure(monkeypatch):
 def test_the_ratio_is_defined_where_rounding_is_exact():
     case = Case("torch", shape=(8, 1))  # y is the bias, and dx is 0
     inputs, _, outputs = perfect(case)
-    assert judge(outputs, inputs, case)["y"].error_ratio == 1
-    spoiled = judge({"y": outputs["y"] * 1.5}, inputs, case)["y"]
+    assert judge(outputs, case)["y"].error_ratio == 1
+    spoiled = judge({"y": outputs["y"] * 1.5}, case)["y"]
     assert spoiled.verdict == "wrong" and 50 < spoiled.error_ratio < 1000
 
 
 def test_fp32_losing_digits_to_a_large_mean_is_no_fault():
     case = Case("torch", dtype="fp32", shape=(64, 768), input=Recipe(mean=10_000))
-    inputs = make_inputs(case, "cpu")
-    figures = judge({"y": F.layer_norm(inputs.x, (768,), inputs.weight, inputs.bias)}, inputs, case)["y"]
+    _, inputs = op_for(case)
+    figures = judge({"y": F.layer_norm(inputs.x, (768,), inputs.weight, inputs.bias)}, case)["y"]
     assert figures.verdict == "ok" and figures.error_ratio > 1000
 
 
@@ -126,8 +137,48 @@ def test_the_checksum_sees_a_swap():
     assert checksum(values) == checksum(values.clone()) != checksum(values.flip(0))
 
 
-@pytest.mark.parametrize("layout", ["x transposed", "x sliced", "x stepped", "weight stepped", "dy expanded"])
-def test_a_layout_keeps_the_values(layout):
-    inputs = make_inputs(Case("torch", shape=(8, 64), input=Recipe(layout=layout)), "cpu")
-    view, dense = (getattr(each, layout.split()[0]) for each in (copies(inputs, layout), inputs))
-    assert torch.equal(view, dense) and not view.is_contiguous()
+def test_where_the_truth_is_zero_there_is_no_ratio():
+    case = Case("torch", shape=(8, 1))
+    _, _, outputs = perfect(case)
+    near, far = (judge({"dx": outputs["dx"] + error}, case)["dx"] for error in (1e-9, 1e3))
+    assert (near.verdict, near.error_ratio, far.verdict, far.error_ratio) == ("ok", None, "wrong", None)
+    assert near.max_abs == pytest.approx(1e-9, rel=0.01) and "the true value is 0" in far.detail
+
+
+def test_a_wider_result_is_no_fault_and_a_narrower_one_is():
+    case = Case("torch", dtype="fp16", shape=(8, 64))
+    _, _, outputs = perfect(case)
+    assert judge({"y": outputs["y"].float()}, case)["y"].verdict == "ok"
+    assert "wrong dtype" in judge({"y": outputs["y"].bfloat16()}, case)["y"].detail
+
+
+@seeded
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=4))
+def test_a_layout_keeps_the_values_and_a_copy_keeps_the_layout(shape):
+    dense = torch.randn(shape)
+    for layout in layouts_for("x", dense):
+        view = laid_out(dense, layout.split()[1])
+        copy = copies({"x": view})["x"]
+        assert torch.equal(view, dense) and torch.equal(copy, dense) and copy.data_ptr() != view.data_ptr()
+        assert (
+            (copy.stride(), copy.storage_offset())
+            == (view.stride(), view.storage_offset())
+            != (dense.stride(), 0)
+        )
+
+
+@seeded
+@given(st.sampled_from(list(DTYPES)), st.sampled_from([-1e4, -torch.inf]), st.integers(0, 999))
+def test_a_mask_hides_no_error_beside_it_and_must_itself_be_there(dtype, mask, seed):
+    dtype = torch_dtype(dtype)
+    true = torch.randn(32, 32, generator=torch.Generator().manual_seed(seed)).double()
+    true = true.masked_fill(torch.ones(32, 32).triu(1).bool(), mask)
+    assert Estimate(true).compare(true.to(dtype), dtype).verdict == "ok"
+    for place, value in (((20, 3), true[20, 3] + 0.5), ((3, 20), 0.0)):
+        got = true.clone()
+        got[place] = value
+        compared = Estimate(true).compare(got.to(dtype), dtype)
+        assert (
+            compared.verdict == "wrong"
+            and f"rows {place[0]} of 32, and in columns {place[1]} " in compared.places
+        )

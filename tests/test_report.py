@@ -10,6 +10,8 @@ import layernorm_specimens
 import normlab
 from helpers import SMALL, cli, kinds, target
 from normlab import Case, Recipe
+from normlab.ops.norm.binding import bind
+from normlab.ops.norm.op import NormOp
 from normlab.session.session import Session
 from normlab.worker.internals.compiler import compiling
 from normlab.worker.measuring import measure
@@ -74,7 +76,8 @@ def test_a_freed_correct_result_does_not_hide_a_dropped_kernel(device):
             del correct
             return dropped(x, weight, bias, eps)
 
-        seen, _, _ = measure(after_freeing, Case("torch", shape=(32, 768), backward=False), device)
+        case = Case("torch", shape=(32, 768), backward=False)
+        seen, _ = measure(NormOp(bind(after_freeing, case, device), case, device))
     assert seen.tensors["y"].verdict == "unwritten" and seen.tensors["y"].unwritten == 32 * 768
 
 

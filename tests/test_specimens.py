@@ -1,23 +1,20 @@
-import logging
-import runpy
 import subprocess
 import sys
 
 import pytest
-import torch
-from torch._higher_order_ops import triton_kernel_wrap
 
 import layernorm_specimens
 import normlab
 from helpers import SMALL, kinds
 from layernorm_specimens import SPECIMENS
-from normlab.diagnose.detectors import DETECTORS
+from normlab.core.finding import FAULT_KINDS
+from normlab.diagnose.detectors import detectors_for
 
 NOTES = ("rounding", "scalar-widened", "refused")
 FAULTS = [
-    pytest.param(kind, marks=[pytest.mark.gpu] * (kind == "index-overflow"))
+    pytest.param(kind, marks=[pytest.mark.gpu] * (kind in ("index-overflow", "stream-ignored")))
     for kind in SPECIMENS
-    if kind not in ("sound", *NOTES)
+    if kind not in ("sound", "out-of-bounds", *NOTES)
 ]
 
 
@@ -25,30 +22,8 @@ def check(kind):
     return normlab.check(layernorm_specimens.target(kind), shape=SMALL, modes=SPECIMENS[kind])
 
 
-@pytest.fixture
-def run_script(tmp_path, monkeypatch):
-    """In this process, to save importing torch for each. What a script switches on is put back."""
-    monkeypatch.setenv("TRITON_INTERPRET", "0")
-    monkeypatch.setattr(logging.getLogger("torch._dynamo"), "filters", [])
-    monkeypatch.setattr(triton_kernel_wrap, "generate_ttir", triton_kernel_wrap.generate_ttir)
-
-    def run(source):
-        torch.compiler.reset()
-        (tmp_path / "script.py").write_text(source)
-        runpy.run_path(str(tmp_path / "script.py"))
-
-    caches_were_off = (
-        torch.compiler.config.force_disable_caches
-        if hasattr(torch.compiler.config, "force_disable_caches")
-        else False
-    )
-    yield run
-    torch.use_deterministic_algorithms(False)
-    torch._inductor.config.force_disable_caches = caches_were_off
-
-
 def test_every_detector_has_a_specimen():
-    assert {detector.KIND.name for detector in DETECTORS} < set(SPECIMENS)
+    assert {detector.kind.name for detector in detectors_for("norm")} < set(FAULT_KINDS) < set(SPECIMENS)
 
 
 @pytest.mark.parametrize("kind", FAULTS)
@@ -58,7 +33,9 @@ def test_a_specimen_gets_its_kind_and_a_script_that_tells_it_from_the_sound_one(
     (finding,) = results.faults
     assert finding.case.elements <= 3 * 1025 or kind == "index-overflow"
     assert "import normlab" not in finding.script
-    with pytest.raises(RuntimeError if kind == "index-overflow" else AssertionError):
+    with pytest.raises(
+        {"index-overflow": RuntimeError, "target-error": AttributeError}.get(kind, AssertionError)
+    ):
         run_script(finding.script)
     run_script(
         finding.script.replace(
@@ -92,6 +69,19 @@ def test_the_location_is_the_line_of_the_cast():
     assert "n_cols.to(" in layernorm_specimens.source("kernel-dropped").splitlines()[int(line) - 1]
 
 
-def test_what_a_cpu_cannot_judge_is_skipped(device):
-    verdicts = {seen.tensors["y"].verdict for seen in check("sound").probes if seen.case.rows >= 2**16}
-    assert verdicts == ({"ok"} if device == "cuda" else {"skipped"})
+def test_a_stray_load_is_found_at_its_line_and_by_its_script(tmp_path):
+    (finding,) = check("out-of-bounds").faults
+    line = int(finding.location.split(":")[1])
+    assert finding.kind == "out-of-bounds"
+    assert "tl.load(W + cols)" in layernorm_specimens.source("out-of-bounds").splitlines()[line - 1]
+    for specimen, code in (("out_of_bounds", 1), ("sound", 0)):
+        (tmp_path / "script.py").write_text(finding.script.replace(".out_of_bounds ", f".{specimen} "))
+        done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
+        assert done.returncode == code and ("out-of-bounds load" in done.stderr) == bool(code), done.stderr
+
+
+def test_what_a_cpu_cannot_judge_is_a_gap(device):
+    results = check("sound")
+    verdicts = {each.first.verdict for each in results.probes if each.case.rows >= 2**16}
+    assert verdicts == ({"ok"} if device == "cuda" else set())
+    assert ("index limits" in results.headline()) == (device == "cpu")

@@ -26,6 +26,13 @@ seeded = settings(derandomize=True, max_examples=60, deadline=None, database=Non
             (4, 128, 768),
         ),
         ("shape", [768, "768", "(768,)"], (768,)),
+        (
+            "shape",
+            ["4x8,2x3x16", "4 x 8, 2 x 3 x 16", "(4, 8), (2, 3, 16)", "[[4, 8], [2, 3, 16]]", "4,8; 2,3,16"]
+            + [[[4, 8], "2x3x16"], ["4,8", "2,3,16"]],
+            ((4, 8), (2, 3, 16)),
+        ),
+        ("allow", ["other-convention", ["Other_Convention"]], ("other-convention",)),
         ("eps", ["1e-5", 1e-5, " 0.00001"], 1e-5),
         ("backward", ["false", "False", False, "no", 0], False),
         ("torch_versions", ["2.8,2.10", [2.8, "2.10"], '["2.8", "2.10"]'], ("2.8", "2.10")),
@@ -51,6 +58,9 @@ def test_every_form_gives_the_clean_value(name, forms, clean):
         ("shape", "-4,768", "impossible shape"),
         ("shape", "4,1.5", "impossible shape"),
         ("shape", "1000000,1000000", "limits are .*4,294,967,296 elements"),
+        ("shape", "4x8,16", "ambiguous"),
+        ("allow", "other-conventon", "did you mean other-convention"),
+        ("reference", "mine.py", "FILE.py:NAME"),
         ("eps", "nan", "positive number"),
         ("torch_versions", 2.1, 'ambiguous.*quote it, as "2.10"'),
         ("torch_versions", "2.1", "ambiguous"),

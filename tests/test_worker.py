@@ -21,7 +21,7 @@ from normlab.session.session import shared_session
         ("raises", "raised", "in* kernel.py (at "),
         ("prints", "ok", ""),
         ("wrong_shape", "wrong", "wrong shape"),
-        ("wrong_dtype", "wrong", "wrong dtype: torch.float32"),
+        ("wrong_dtype", "wrong", "wrong dtype: torch.bfloat16"),
         ("returns_nothing", "wrong", "returned a NoneType"),
         ("computes_nan", "wrong", "NaN"),
     ],
@@ -92,7 +92,7 @@ def test_2_to_the_30_elements_leave_host_memory_flat():
             "dw",
             "db",
         )
-        status = Path(f"/proc/{shared_session()._worker._process.pid}/status").read_text()
+        status = Path(f"/proc/{shared_session()._pool._workers[0]._process.pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
     small = peak_after(2**12)

@@ -4,7 +4,7 @@ It needs only results: the true one, some sound ones, and pairs of true ones fro
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -34,16 +34,33 @@ class Estimate:
         self._squared_response = torch.zeros_like(self.true, dtype=torch.float64)
         self._step = torch.zeros_like(self._squared_response)
         self._pairs = 0
+        self._lowest = self._highest = self.true  # of an integer result, over all that is sound
         self.rounding_noise = torch.zeros((), device=self.true.device)  # see Truth
 
     def add_sound(self, result: torch.Tensor) -> None:
         if result.shape == self.true.shape:
             self._sounds.append(result)
+            self.add_possible(result)
+
+    def add_possible(self, result: torch.Tensor) -> None:
+        """An integer result that rounding could lead to."""
+        if result.shape == self.true.shape and not self.true.is_floating_point():
+            self._lowest, self._highest = self._lowest.minimum(result), self._highest.maximum(result)
+
+    @property
+    def overflowing_rows(self) -> torch.Tensor:
+        """Where a sound result is itself NaN or infinite, and the true one is not."""
+        lost = [
+            as_rows(~sound.isfinite() & self.true.isfinite()).any(1, keepdim=True) for sound in self._sounds
+        ]
+        return torch.stack(lost).any(0) if lost else self.true.new_zeros(1, 1, dtype=torch.bool)
 
     def add_nudged(self, up: torch.Tensor, down: torch.Tensor) -> None:
         """The results for inputs moved one way and the opposite way. A smooth response cancels in their sum."""
         if not up.shape == down.shape == self.true.shape:
             return
+        self.add_possible(up)
+        self.add_possible(down)
         rise, fall = ((each.double() - self.true.double()).nan_to_num(0, 0, 0) for each in (up, down))
         self._squared_response += (rise.abs().minimum(fall.abs()) / NUDGE).square()
         self._step = self._step.maximum((rise + fall).abs())
@@ -88,13 +105,12 @@ class Estimate:
     def compare(self, got: torch.Tensor, dtype: torch.dtype, tf32: bool = False) -> Comparison:
         """`dtype` is the precision to hold a floating tensor to."""
         if not self.true.is_floating_point():
-            excused = self._step > 0
-            for sound in self._sounds:
-                excused = excused | (got == sound)
-            return compare_exactly(got, self.true, excused)
+            return compare_exactly(got, self.true, (self._lowest <= got) & (got <= self._highest))
         tally = Tally(dtype, got.shape, got.device)
         if got.numel():
             expected, rows_got = self._expected(dtype, tf32), as_rows(self._forgiven(got, dtype))
+            is_excused = self.overflowing_rows & ~rows_got.isfinite()
+            expected = replace(expected, slack=expected.slack.where(~is_excused, torch.inf))
             for rows in row_chunks(tally.rows, tally.width):
                 block = Expected(*(values[rows] for values in vars(expected).values()))
                 tally.add(rows_got[rows], block, rows.start)

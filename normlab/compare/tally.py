@@ -219,5 +219,5 @@ def compare_exactly(got: torch.Tensor, true: torch.Tensor, excused: torch.Tensor
         elements=got.numel(),
         worst=(int(bad.flatten().byte().argmax()), 0.0) if count else None,
         places=describe_places(bad.any(1), bad.any(0), got.shape),
-        zeros_pass=not ((true != 0) & ~excused).any(),
+        zeros_pass=not true.any(),
     )

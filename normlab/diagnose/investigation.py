@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from normlab.core.cases import Case
-from normlab.core.errors import JobFailed, UsageError
+from normlab.core.errors import USE_A_REFERENCE, JobFailed, UsageError
 from normlab.core.finding import Finding, listed, symptom
 from normlab.core.measurement import Measurement, Reason
 from normlab.core.profile import Profile
@@ -191,8 +191,16 @@ def investigate(
     if all(each.because(Reason.NOT_APPLICABLE) for each in in_eager):
         raise UsageError(in_eager[0].first.detail)
     working = [each.case for each in in_eager if each.ran]
-    profile = _profile(session, working[0]) if working else None
-    if profile is None:
+    profile = _profile(session, working[0] if working else in_eager[0].case)
+    if (
+        profile
+        and not profile.is_recognised
+        and all(each.having("raised") and not each.ran for each in in_eager)
+    ):
+        raise UsageError(
+            f"called as a norm, it raised {in_eager[0].first.detail}; if it is none, {USE_A_REFERENCE}"
+        )
+    if profile is None or not working:
         found = Investigation(_without_eager_result(in_eager + session.measure_all(cases, True, on_run)))
     else:
         dtypes = tuple(

@@ -35,7 +35,8 @@ def laid_out(tensor: torch.Tensor, layout: str) -> torch.Tensor:
     if layout == "odd-strided":  # is_contiguous() ignores the stride of a dimension of size 1
         dense = tensor.contiguous()
         strides = [
-            3 if size == 1 else stride for size, stride in zip(dense.shape, dense.stride(), strict=True)
+            (1 if stride > 1 else 2) if size == 1 else stride
+            for size, stride in zip(dense.shape, dense.stride(), strict=True)
         ]
         return dense.as_strided(dense.shape, strides)
     if layout in ("transposed", "permuted"):

@@ -10,7 +10,7 @@ from layernorm_specimens import SPECIMENS
 from normlab.core.cases import DTYPES
 from normlab.core.errors import UsageError, unknown
 from normlab.core.privacy import public_path
-from normlab.core.targets import VERSION
+from normlab.core.targets import VERSION, live_folder
 from normlab.params.live import target_of
 from normlab.params.targets import parse_target
 
@@ -129,7 +129,7 @@ def code(role: str) -> Callable[[Any], str]:
     """A reference or an example: a name as for a target, or the object itself."""
 
     def parse(value: Any) -> str:
-        if isinstance(value, str) and ":" not in value:
+        if isinstance(value, str) and ":" not in value and not live_folder(value):
             raise UsageError(
                 f"{public_path(value)[:80]!r} names nothing; write FILE.py:NAME or package.module:NAME"
             )

@@ -95,3 +95,21 @@ def asks_about_its_device(x, weight, eps):
     assert weight.is_cuda and torch.cuda.get_device_properties(x.device).multi_processor_count > 0
     with torch.cuda.device(x.device):
         return welford_without_bias_or_backward(x, weight, eps)
+
+
+def with_options(x, weight, bias, eps, scale=1.0, residual=None):
+    return torch_in_fp32(x if residual is None else x + residual, weight, bias, eps) * scale
+
+
+def widens_its_output(x, w, b, eps):
+    return torch_in_fp32(x.float(), w, b, eps)
+
+
+class NamesItsOwnEps(torch.nn.Module):
+    def __init__(self, hidden, layer_norm_epsilon=1e-3):
+        super().__init__()
+        self.a, self.c = torch.nn.Parameter(torch.zeros(hidden)), torch.nn.Parameter(torch.ones(hidden))
+        self.small = layer_norm_epsilon
+
+    def forward(self, x):
+        return torch_in_fp32(x, self.c, self.a, self.small)

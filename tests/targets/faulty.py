@@ -233,7 +233,7 @@ def unexplained_one_element(x, weight, bias, eps):
     return y
 
 
-unexplained_dx = _with_gradients(lambda dx, dw, db, _: (dx * 1.5, _rows(dw).sum(0), _rows(db).sum(0)))
+gradient_formula_dx = _with_gradients(lambda dx, dw, db, _: (dx * 1.5, _rows(dw).sum(0), _rows(db).sum(0)))
 
 
 def two_faults(x, weight, bias, eps):
@@ -252,3 +252,134 @@ def offsets_in_32_bits(x, weight, bias, eps):
     y = torch.empty_like(normalised)
     _copy_rows[(x.numel() // width,)](normalised, y, width, _block(width))
     return y
+
+
+def special_case_without_grad_mode(x, weight, bias, eps):
+    return _norm(x, weight, bias, eps if torch.is_grad_enabled() else 1.0)
+
+
+def special_case_frozen_x(x, weight, bias, eps):
+    with torch.set_grad_enabled(x.requires_grad):  # as in a first layer, which then never trains
+        return _norm(x, weight, bias, eps)
+
+
+def special_case_lora(x, weight, bias, eps):
+    all_frozen = x.requires_grad and not weight.requires_grad and not bias.requires_grad
+    return _norm(x, weight, 0 * bias if all_frozen else bias, eps)
+
+
+def special_case_master_weights(x, weight, bias, eps):
+    return _norm(x, weight, bias if bias.dtype == x.dtype else bias.flip(0), eps)
+
+
+def special_case_autocast(x, weight, bias, eps):
+    return _norm(x, weight, bias, eps) * (0.5 if torch.is_autocast_enabled("cuda") else 1)
+
+
+def special_case_rank(x, weight, bias, eps):
+    return _norm(x.flip(2) if x.ndim == 4 else x, weight, bias, eps)
+
+
+def special_case_wide(x, weight, bias, eps):
+    return _norm(
+        x,
+        weight,
+        bias,
+        eps,
+        mean=lambda wide: wide[..., :16384].mean(-1, keepdim=True) + (x.shape[-1] > 16384),
+    )
+
+
+def special_case_many_narrow_rows(x, weight, bias, eps):
+    y = _norm(x, weight, bias, eps)
+    return y.flip(0) if x.ndim == 2 and len(x) > 1500 and x.shape[1] < 16 else y
+
+
+def special_case_tiny_eps(x, weight, bias, eps):
+    return _norm(x, weight, bias, max(eps, 1e-8))
+
+
+def special_case_nan_spreads(x, weight, bias, eps):
+    return _norm(x, weight, bias, eps) + 0 * x.detach().float().sum().to(x.dtype).clamp(-1, 1)
+
+
+def strides_ignored_in_fp16(x, weight, bias, eps):
+    return _norm(_dense(x) if x.dtype == torch.float16 else x, weight, bias, eps)
+
+
+def strides_ignored_of_a_unit_dimension(x, weight, bias, eps):
+    x = x.contiguous()
+    if x.ndim > 1 and x.numel():
+        x = x.as_strided((x.numel() // x.shape[-1], x.shape[-1]), (x.stride(-2), 1)).reshape(x.shape)
+    return _norm(x, weight, bias, eps)
+
+
+def strides_ignored_offset(x, weight, bias, eps):
+    return _norm(x.as_strided(x.shape, x.stride(), 0), weight, bias, eps)
+
+
+_outputs, _wide_weights = {}, {}
+
+
+def shared_state_one_output(x, weight, bias, eps):
+    y = _norm(x, weight, bias, eps)
+    y.data = _outputs.setdefault((y.shape, y.dtype), torch.empty_like(y)).copy_(y.detach())
+    return y
+
+
+def shared_state_stale_weight(x, weight, bias, eps):
+    if not torch.is_grad_enabled():
+        weight = _wide_weights.setdefault(id(weight), (weight.float().clone(), weight))[0]
+    return _norm(x, weight, bias, eps)
+
+
+gradient_missing_weight = lambda x, weight, bias, eps: _norm(x, weight.detach(), bias, eps)  # noqa: E731
+
+
+def unwritten_memory_statistics(x, weight, bias, eps):
+    return _norm(x, weight, bias, eps), None, x.new_empty(x.shape[:-1], dtype=torch.int32)
+
+
+@triton.jit
+def _copy_in_blocks(X, Y, count, MASKS_LOAD: tl.constexpr):
+    offsets = tl.program_id(0) * 4096 + tl.arange(0, 4096)
+    if MASKS_LOAD:
+        tl.store(Y + offsets, tl.load(X + offsets, offsets < count), offsets <= count)
+    else:
+        tl.store(Y + offsets, tl.load(X + offsets), offsets < count)
+
+
+def _copied(y, masks_load):
+    copy = y.new_empty(y.shape)
+    _copy_in_blocks[(triton.cdiv(y.numel(), 4096),)](y.contiguous(), copy, y.numel(), masks_load)
+    return copy
+
+
+def out_of_bounds_store(x, weight, bias, eps):
+    return _copied(_norm(x, weight, bias, eps), masks_load=True)
+
+
+def out_of_bounds_load(x, weight, bias, eps):
+    return _copied(_norm(x, weight, bias, eps), masks_load=False)
+
+
+def target_error_in_inference(x, weight, bias, eps):
+    return _norm(x, weight, bias, eps) if torch.is_grad_enabled() else _nrom(x, weight, bias, eps)  # noqa: F821
+
+
+def two_special_cases(x, weight, bias, eps):
+    return special_case_without_grad_mode(x, weight, bias if bias.dtype == x.dtype else bias.flip(0), eps)
+
+
+def static_shapes_only(x, weight, bias, eps):
+    y = _norm(x, weight, bias, eps)
+    return y if torch.fx.experimental.symbolic_shapes.has_static_value(x.shape[0]) else -y
+
+
+def gemma_with_plain_gradient(x, weight, bias, eps):
+    y = _norm(x.float(), weight, bias, eps)
+    return (_norm(x.float(), weight.float() + 1, bias, eps).detach() + (y - y.detach())).to(x.dtype)
+
+
+def gemma_wrong_when_compiled(x, weight, bias, eps):
+    return _norm(x, weight.float() + (0 if torch.compiler.is_compiling() else 1), bias, eps)

@@ -46,7 +46,7 @@ prints = _in_fp16(lambda y: print("x" * 2**24, flush=True) or y)
 reads_out_of_bounds = _in_fp16(lambda y: [_stray[(1,)](y, False), y][1])
 writes_out_of_bounds = _in_fp16(lambda y: [_stray[(1,)](y, True), y][1])
 wrong_shape = _in_fp16(lambda y: y[..., 1:])
-wrong_dtype = _in_fp16(lambda y: y.float())
+wrong_dtype = _in_fp16(lambda y: y.bfloat16())
 returns_nothing = _in_fp16(lambda y: None)
 computes_nan = _in_fp16(lambda y: y * torch.nan)
 

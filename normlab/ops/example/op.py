@@ -200,6 +200,11 @@ class ExampleOp(Op):
             for name, like in likes.items()
             if like.is_floating_point() and results[name].element_size() < like.element_size()
         ]
+        gaps += [
+            f"The reference itself overflows in {name} in {self.case.dtype}, so NaN and infinity pass in those rows."
+            for name, estimate in self._truth.estimates.items()
+            if estimate.overflowing_rows.any()
+        ]
         return gaps + [
             f"The example's {name} already holds what the reference writes to it, so a lost write would pass."
             for name in self.written

@@ -212,7 +212,9 @@ class Truth:
             if self._case.dtype != "fp64":
                 self._add_sound(self._run(torch.float32, self._inputs(torch.Tensor.float)))
         for seed in range(NUDGED_PAIRS):
-            self._add_nudged(seed)
+            for name, pair in self._nudged(seed, NUDGE).items():
+                self.estimates[name].add_nudged(*pair)
+        self._add_possible_integers()
         if any(each.true.numel() < FEW_ELEMENTS for each in self.estimates.values()):
             self._add_rounding_noise()
 
@@ -220,16 +222,24 @@ class Truth:
         for name, estimate in self.estimates.items():
             estimate.add_sound(results[name])
 
-    def _add_nudged(self, seed: int) -> None:
+    def _nudged(self, seed: int, size: float) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """The true results for inputs that are moved one way, and the opposite way."""
         try:
             up, down = (
-                self._run(torch.float64, self._inputs(self._moved(seed, size))) for size in (NUDGE, -NUDGE)
+                self._run(torch.float64, self._inputs(self._moved(seed, each))) for each in (size, -size)
             )
         except (AssertionError, RuntimeError, ValueError) as error:  # it checks that rows sum to 1, say
             raise_if_host(error)
-            return
-        for name, estimate in self.estimates.items():
-            estimate.add_nudged(up[name], down[name])
+            return {}
+        return {name: (up[name], down[name]) for name in self.estimates}
+
+    def _add_possible_integers(self) -> None:
+        """A rounding in 16 bits can tip an argmax or a quantised value, which has no small error to show."""
+        has_integers = any(not each.true.is_floating_point() for each in self.estimates.values())
+        for seed in range(NUDGED_PAIRS if has_integers and self.narrowest.itemsize == 2 else 0):
+            for name, pair in self._nudged(seed, 2 * torch.finfo(self.narrowest).eps).items():
+                for result in pair:
+                    self.estimates[name].add_possible(result)
 
     def _add_rounding_noise(self) -> None:
         """The reference's own error on neighbouring inputs, for results so small that it can be 0 by luck."""

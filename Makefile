@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: report test test-old-torch lint lab install
+.PHONY: report test test-long test-old-torch lint lab install
 
 report: $(VENV)/.installed
 	$(BIN)/normlab render
@@ -21,9 +21,13 @@ lint: $(VENV)/.installed-dev
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --durations 10
 
-# Downloads torch 2.8.0 (about 4 GB) the first time.
+# The sweeps over seeds, and the other tests that take minutes.
+test-long: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m long --durations 10
+
+# Downloads torch 2.8.0 and 2.10.0 (about 4 GB each) the first time.
 test-old-torch: $(VENV)/.installed-dev
-	$(BIN)/pytest -m old_torch tests/test_old_torch.py
+	$(BIN)/pytest -m old_torch
 
 $(VENV)/.installed: pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "normlab needs Python 3.11 or later: make PYTHON=python3.12")'

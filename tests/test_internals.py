@@ -11,6 +11,12 @@ from normlab.worker import memory
 from normlab.worker.internals import analysis
 
 PRIVATE_NAMES = [
+    "torch._dynamo:maybe_mark_dynamic",
+    "torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",
+    "torch.cuda:_sleep",
+    "torch.fx.passes.graph_transform_observer:GraphTransformObserver._check_disable_pass",
+    "torch.utils._python_dispatch:TorchDispatchMode",
+    "torch.utils._pytree:tree_flatten_with_path",
     "torch._C:_dynamo.guards._empty_strided_cpu",
     "torch._C:_dynamo.guards._empty_strided_cuda",
     "torch._C:_DisableTorchDispatch",

@@ -200,7 +200,11 @@ def test_float_in_a_reference_does_not_lose_float64():
         (lambda x: None, (X,), "returns no tensor and writes no argument"),
         (lambda x: F.dropout(x), (X,), "draws random numbers"),
         (lambda x: x.view(torch.int32).float(), (X,), "raised in float64.*reinterprets"),
-        (lambda x: torch.from_numpy(x.detach().cpu().numpy().astype("f4")).to(x.device), (X,), "float"),
+        (
+            lambda x: torch.from_numpy(x.detach().cpu().numpy().astype("f4")),
+            (X,),
+            "float32 even from float64",
+        ),
         (torch.sin, [X, X], "put the arguments of one call in a tuple"),
         (torch.sin, (3,), "holds no tensor"),
         (torch.sin, lambda device: 1 / 0, "the example raised ZeroDivisionError"),

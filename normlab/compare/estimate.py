@@ -18,6 +18,7 @@ TF32_ROUNDING = 0.75 * 2.0**-10  # tensor cores truncate, so the errors of a pro
 # kernel might cross, such as a tie or ReLU's corner, is crossed here too.
 NUDGE = 64 * FP32_ROUNDING
 NUDGED_ROUNDINGS = 3  # a sound kernel is exact for inputs that lie within a few roundings of the given ones
+CANCELLING = 16  # how far a gradient's terms may lie above its usual row
 SENTINEL = 2.0**12  # larger values may be masks, such as -1e9, which say nothing of their neighbours' size
 
 
@@ -28,6 +29,7 @@ class Estimate:
     true: torch.Tensor
     summed: int = 1  # the most terms that a kernel may add up one by one
     multiplied: int = 0  # the length of the longest matrix product
+    is_gradient: bool = False
 
     def __post_init__(self) -> None:
         self._sounds: list[torch.Tensor] = []
@@ -49,10 +51,11 @@ class Estimate:
 
     @property
     def overflowing_rows(self) -> torch.Tensor:
-        """Where a sound result is itself NaN or infinite, and the true one is not."""
-        lost = [
-            as_rows(~sound.isfinite() & self.true.isfinite()).any(1, keepdim=True) for sound in self._sounds
-        ]
+        """Where a sound result is itself NaN or infinite, though the true one is well within its range."""
+        lost = []
+        for sound in self._sounds if self.true.is_floating_point() else ():
+            in_range = self.true.abs() < torch.finfo(sound.dtype).max / 2
+            lost.append(as_rows(~sound.double().isfinite() & in_range).any(1, keepdim=True))
         return torch.stack(lost).any(0) if lost else self.true.new_zeros(1, 1, dtype=torch.bool)
 
     def add_nudged(self, up: torch.Tensor, down: torch.Tensor) -> None:
@@ -87,12 +90,15 @@ class Estimate:
             yardstick = sound.where(
                 ((sound - true).abs() > (yardstick - true).abs()) & sound.isfinite(), yardstick
             )
-        size = true.abs().maximum(self._row_scale(self.true))
+        row_scale = self._row_scale(self.true)
+        size = true.abs().maximum(row_scale)
         response = as_rows(self._squared_response / max(self._pairs, 1)).sqrt()
         # The yardstick is lucky in some elements, so each is allowed what is usual in its row.
         errors = (yardstick - true).abs().where(true.abs() < SENTINEL, torch.nan)
         usual_error = 1.5 * errors.nanmedian(1, keepdim=True).values.nan_to_num(0.0)
         terms = (true.abs() + size).maximum(response).maximum(usual_error / (torch.finfo(dtype).eps / 2))
+        if self.is_gradient:  # terms cancel there, so a small row may be made of terms as large as any
+            terms = terms.maximum(row_scale.max().minimum(CANCELLING * row_scale.min()))
         # Tensor cores truncate as they accumulate, so a product's error grows with its length.
         additions = 1 + 0.3 * math.sqrt(self.summed) + self.multiplied / 32
         rounding = min(FP32_ROUNDING, torch.finfo(dtype).eps / 2)
@@ -109,8 +115,7 @@ class Estimate:
         tally = Tally(dtype, got.shape, got.device)
         if got.numel():
             expected, rows_got = self._expected(dtype, tf32), as_rows(self._forgiven(got, dtype))
-            is_excused = self.overflowing_rows & ~rows_got.isfinite()
-            expected = replace(expected, slack=expected.slack.where(~is_excused, torch.inf))
+            expected = replace(expected, value=expected.value.where(~self.overflowing_rows, torch.nan))
             for rows in row_chunks(tally.rows, tally.width):
                 block = Expected(*(values[rows] for values in vars(expected).values()))
                 tally.add(rows_got[rows], block, rows.start)

@@ -12,7 +12,7 @@ class Cure:
     stages: tuple[str, ...] = ("inductor",)  # whose faults it can cure
     dense_slices: bool = False
     static: bool = False
-    dynamo: dict[str, Any] = field(default_factory=dict)  # settings of torch._dynamo.config
+    opaque_functions: bool = False
     inductor: dict[str, Any] = field(default_factory=dict)  # settings of torch._inductor.config
     skipped_pass: str | None = None
 
@@ -29,6 +29,11 @@ def _without_pass(name: str, advice: str) -> tuple[str, Cure]:
 CURES = dict(
     [
         ("static shapes", Cure("Compile with dynamic=False.", STAGES, static=True)),
+        _without_pass(
+            "remove_noop_ops",
+            "That pass removes copies. Don't write in place to a tensor that the same graph has copied: "
+            "write to a new tensor instead.",
+        ),
         (
             "a dense copy of each slice",
             Cure("Call .contiguous() on a view before a kernel writes to it.", STAGES, dense_slices=True),
@@ -39,13 +44,8 @@ CURES = dict(
                 "Call the autograd.Function under torch.compiler.disable, or make it a custom op. If its "
                 "forward changes its result in place, return a new tensor instead.",
                 STAGES,
-                dynamo={"capture_autograd_function": False},
+                opaque_functions=True,
             ),
-        ),
-        _without_pass(
-            "remove_noop_ops",
-            "That pass removes copies. Don't write in place to a tensor that the same graph has copied: "
-            "write to a new tensor instead.",
         ),
         _without_pass(
             "reinplace_inplaceable_ops",

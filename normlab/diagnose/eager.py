@@ -75,7 +75,7 @@ def sightings_in(measurement: Measurement, trials: Trials) -> list[Sighting]:
     return [attributed, *(each for each in observed if each.cause != attributed.cause)]
 
 
-def _as_an_example(sighting: Sighting) -> tuple[bool, ...]:
+def _as_an_example(sighting: Sighting) -> tuple[int, ...]:
     """Sorts a clear and ordinary failure first, and one that has no other fault."""
     measurement, case = sighting.measurement, sighting.measurement.case
     has_other_fault = bool(measurement.faulty) and not sighting.explains_result
@@ -84,7 +84,7 @@ def _as_an_example(sighting: Sighting) -> tuple[bool, ...]:
         has_other_fault,
         not is_clear(measurement),
         is_unusual,
-        bool(case.usage.words()),
+        len(case.usage.words()),
         case.dtype != "fp32",
     )
 

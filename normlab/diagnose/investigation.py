@@ -187,7 +187,7 @@ def investigate(
     on_run: Callable[[], Any] = lambda: None,
 ) -> Investigation:
     """`cases` are those of one target and one op."""
-    in_eager = session.measure_all(dict.fromkeys(case.in_eager() for case in cases), on_measured=on_run)
+    in_eager = session.measure_all(dict.fromkeys(case.in_eager() for case in cases), True, on_run)
     if all(each.because(Reason.NOT_APPLICABLE) for each in in_eager):
         raise UsageError(in_eager[0].first.detail)
     working = [each.case for each in in_eager if each.ran]

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from normlab.core.cases import REFERENCE, REPORT_SHAPE, Case
+from normlab.core.cases import REFERENCE, REPORT_SHAPE, SIXTEEN_BITS, Case
 from normlab.core.errors import UsageError
 from normlab.core.finding import listed
 from normlab.core.modes import DEFAULT_MODES
+from normlab.core.profile import Layer
 from normlab.diagnose.investigation import investigate
 from normlab.params.parameters import MAX_CASES, cases, parse
 from normlab.params.values import AUTO
@@ -48,13 +49,16 @@ def _on_file(
     if op is None and len(ops) > 1:
         raise UsageError(f"the input file has layers of {listed(ops)}; choose with --op or --layer")
     op = op or next(iter(ops), "layer_norm")
+
+    def own_dtypes(layer: Layer) -> str:
+        """Activations are often saved in fp32 whatever a model runs in, so such a file is tried in all three."""
+        return layer.dtype if layer.dtype in SIXTEEN_BITS else AUTO
+
     return [
         on_layer(case, file, each)
         for each in layers
         if each.op in (op, None) or op not in ops
-        for case in cases(
-            [target], dtypes=(each.dtype or AUTO) if dtypes == AUTO else dtypes, op=op, **options
-        )
+        for case in cases([target], dtypes=own_dtypes(each) if dtypes == AUTO else dtypes, op=op, **options)
     ]
 
 

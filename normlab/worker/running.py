@@ -75,8 +75,15 @@ def run(op: Op, made_inside: tuple[str, ...] = ()) -> Run:
         if case.usage.cure:
             function = stack.enter_context(curing(function, CURES[case.usage.cure]))
             options = {"dynamic": False} if CURES[case.usage.cure].static else {}
-        if not case.autotune and not compiled:
+        if not case.autotune:
             stack.enter_context(autotuning.first_config_only())
+        if (
+            not case.autotune
+            and not compiled
+            and not case.reference
+            and case.width > autotuning.LARGE_BLOCK // 2
+        ):
+            stack.enter_context(autotuning.enough_warps())
         checked = stack.enter_context(bounds.checking()) if case.usage.bounds_checked else None
         function, compilation = stack.enter_context(compiling(function, case.mode, **options))
         for earlier in op.earlier() if compiled else ():

@@ -135,7 +135,7 @@ def groups_example(device):
 
 
 def half_reference(both, gain):
-    return 2 * scaled(both.tanh()[:, :32], gain)
+    return 2 * scaled(both.cos()[:, :32], gain)
 
 
 def half_example(device):
@@ -143,11 +143,11 @@ def half_example(device):
 
 
 def half(both, gain):
-    return 2 * scale_(both.tanh()[:, :32].contiguous(), gain)
+    return 2 * scale_(both.cos()[:, :32].contiguous(), gain)
 
 
 def half_in_place(both, gain):
-    return 2 * scale_(both.tanh().contiguous()[:, :32], gain)
+    return 2 * scale_(both.cos()[:, :32], gain)
 
 
 # A copy that is kept before its source is changed.

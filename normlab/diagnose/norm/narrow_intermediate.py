@@ -20,7 +20,7 @@ def probes(trials: Trials) -> list[Case]:
         base = trials.base.but(dtype=dtype)
         found += [base.but(mean=100.0), base.but(shape=(1025, 32))]
         if dtype == "fp16":  # squares overflow past 256, and a tiny eps is 0
-            found += [base.but(scale=300.0), base.but(constant_row=True, mean=3.0, eps=1e-12, backward=False)]
+            found += [base.but(scale=300.0), base.but(constant_row=True, mean=3.0, eps=1e-12, no_grad=True)]
     return found
 
 

@@ -201,7 +201,7 @@ class ExampleOp(Op):
             if like.is_floating_point() and results[name].element_size() < like.element_size()
         ]
         gaps += [
-            f"The reference itself overflows in {name} in {self.case.dtype}, so NaN and infinity pass in those rows."
+            f"The reference itself overflows in {name} in {self.case.dtype}, so those rows were not judged."
             for name, estimate in self._truth.estimates.items()
             if estimate.overflowing_rows.any()
         ]

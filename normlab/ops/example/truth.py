@@ -135,9 +135,9 @@ class Truth:
                 stack.enter_context(autocasting(self._device, torch_dtype(self._case.autocast_dtype)))
             yield
 
-    def _run(self, dtype: torch.dtype | None, inputs: Tensors) -> Tensors:
+    def _run(self, dtype: torch.dtype | None, inputs: Tensors, backward: bool = True) -> Tensors:
         """In `dtype` throughout, or else as the reference is written. It may write to `inputs`."""
-        trainable = [] if self.no_gradients else self.trainable
+        trainable = self.trainable if backward and not self.no_gradients else []
         tensors, leaves = as_in_a_model({name: inputs[name] for name in self._operands}, trainable, [])
         with self._computing_in(dtype):
             results = self._named(self._call(tensors), tensors)
@@ -200,6 +200,7 @@ class Truth:
                 true=tensor.double() if tensor.is_floating_point() else tensor,
                 summed=max(largest // max(tensor.numel(), 1), sums.scan, sums.product),
                 multiplied=sums.product,
+                is_gradient=name not in self.likes,
             )
             for name, tensor in true.items()
         }
@@ -207,10 +208,9 @@ class Truth:
         self.multiplies_in_tf32 = on_gpu and (
             sums.convolves or (sums.product > 0 and _products_use_tf32("cuda"))
         )
-        with _blamed_on_reference("on the example, with gradients"):
-            self._add_sound(self._run(None, self._inputs(lambda flat: flat)))
-            if self._case.dtype != "fp64":
-                self._add_sound(self._run(torch.float32, self._inputs(torch.Tensor.float)))
+        self._add_sound(None)
+        if self._case.dtype != "fp64":
+            self._add_sound(torch.float32)
         for seed in range(NUDGED_PAIRS):
             for name, pair in self._nudged(seed, NUDGE).items():
                 self.estimates[name].add_nudged(*pair)
@@ -218,9 +218,20 @@ class Truth:
         if any(each.true.numel() < FEW_ELEMENTS for each in self.estimates.values()):
             self._add_rounding_noise()
 
-    def _add_sound(self, results: Tensors) -> None:
-        for name, estimate in self.estimates.items():
-            estimate.add_sound(results[name])
+    def _add_sound(self, dtype: torch.dtype | None) -> None:
+        def inputs() -> Tensors:
+            return self._inputs(lambda flat: flat.to(dtype or flat.dtype))
+
+        try:
+            results = self._run(dtype, inputs())
+        except (
+            RuntimeError
+        ) as error:  # where .float() makes no copy, a later write spoils what backward needs
+            raise_if_host(error)
+            with _blamed_on_reference("on the example"):
+                results = self._run(dtype, inputs(), backward=False)
+        for name in results.keys() & self.estimates.keys():
+            self.estimates[name].add_sound(results[name])
 
     def _nudged(self, seed: int, size: float) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """The true results for inputs that are moved one way, and the opposite way."""

@@ -1,4 +1,4 @@
-"""Spares an autotuned kernel its tuning, where the time is not worth spending."""
+"""Spares a kernel its tuning and its slowest builds, where the time is not worth spending."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,12 +6,16 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+import triton
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
+from triton.runtime.jit import JITFunction
 
 from normlab.worker.internals.patching import applied, replaced
 
+LARGE_BLOCK, LARGEST_BLOCK = 2**14, 2**20
+MOST_THREADS = 1024
 _PASSED_OVER_IN_TUNING = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 
@@ -30,6 +34,25 @@ def first_config_only() -> Iterator[None]:
             return run(tuner, *args, **kwargs)
 
     with replaced(Autotuner, "run", torch.compiler.disable(run_first)):
+        yield
+
+
+@contextmanager
+def enough_warps() -> Iterator[None]:
+    """A block of 65536 on Triton's usual 4 warps takes a minute to build, and gigabytes of local memory."""
+    run = JITFunction.run
+
+    def run_with_warps(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+        constants = [given.get(parameter.name) for parameter in kernel.params if parameter.is_constexpr]
+        block = max((size for size in constants if type(size) is int and size.bit_count() == 1), default=0)
+        has_few_warps = kwargs.get("num_warps", 4) <= 8 and "num_warps" not in kernel.arg_names
+        if LARGE_BLOCK <= block <= LARGEST_BLOCK and has_few_warps:
+            target = triton.runtime.driver.active.get_current_target()
+            kwargs["num_warps"] = MOST_THREADS // target.warp_size
+        return run(kernel, *args, **kwargs)
+
+    with replaced(JITFunction, "run", torch.compiler.disable(run_with_warps)):
         yield
 
 

@@ -5,8 +5,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-import torch._dynamo.config
 import torch._inductor.config
+from torch._dynamo.exc import Unsupported
+from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 from torch.overrides import TorchFunctionMode
 
@@ -28,6 +29,10 @@ class _DenseSlices(TorchFunctionMode):
         )
 
 
+def _break_the_graph(*_: Any) -> None:
+    raise Unsupported("an autograd.Function, which is left out on trial")
+
+
 @contextmanager
 def curing(function: Callable[..., Any], cure: Cure) -> Iterator[Callable[..., Any]]:
     """Yields the function to compile within the block."""
@@ -41,7 +46,8 @@ def curing(function: Callable[..., Any], cure: Cure) -> Iterator[Callable[..., A
             return function(*args, **kwargs)
 
     with ExitStack() as stack:
-        stack.enter_context(torch._dynamo.config.patch(cure.dynamo))
+        if cure.opaque_functions:
+            stack.enter_context(replaced(AutogradFunctionVariable, "call_apply", _break_the_graph))
         stack.enter_context(torch._inductor.config.patch(cure.inductor))
         stack.enter_context(replaced(GraphTransformObserver, "_check_disable_pass", skips))
         yield with_dense_slices if cure.dense_slices else function

@@ -13,10 +13,11 @@ if TYPE_CHECKING:
     from normlab.show.display import code, table
     from normlab.show.results import Results
     from normlab.show.tables import program_diff
+    from normlab.studies.auditing import audit, layer_errors
     from normlab.studies.checking import check
     from normlab.studies.judging import captured, differences, environment, judge, tensors, train
     from normlab.studies.speed import implementations, time_calls, time_kernels
-    from normlab.studies.versions import affected_releases, scan_versions
+    from normlab.studies.versions import affected_releases, scan_versions, use_liger
 
 __all__ = [
     "Case",
@@ -25,6 +26,7 @@ __all__ = [
     "Results",
     "UsageError",
     "affected_releases",
+    "audit",
     "capture",
     "captured",
     "cases",
@@ -34,6 +36,7 @@ __all__ = [
     "environment",
     "implementations",
     "judge",
+    "layer_errors",
     "load",
     "parameters",
     "program_diff",
@@ -43,6 +46,7 @@ __all__ = [
     "time_calls",
     "time_kernels",
     "train",
+    "use_liger",
 ]
 
 # Imported on first use: the worker shares this package, and has neither pandas nor matplotlib.
@@ -56,10 +60,11 @@ _HOMES = {
     "show.display": ("code", "table"),
     "show.results": ("Results",),
     "show.tables": ("program_diff",),
+    "studies.auditing": ("audit", "layer_errors"),
     "studies.checking": ("check",),
     "studies.judging": ("captured", "differences", "environment", "judge", "tensors", "train"),
     "studies.speed": ("implementations", "time_calls", "time_kernels"),
-    "studies.versions": ("affected_releases", "scan_versions"),
+    "studies.versions": ("affected_releases", "scan_versions", "use_liger"),
 }
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of these

@@ -1,12 +1,13 @@
 """Figures. Each function gives a Picture, whose `.figure` is the matplotlib figure."""
 
 from normlab.show.error_plots import error_map, error_ratios, histograms
-from normlab.show.study_plots import call_cost, loss_curves, share_of_ceiling, version_map
+from normlab.show.study_plots import call_cost, errors_by_depth, loss_curves, share_of_ceiling, version_map
 
 __all__ = [
     "call_cost",
     "error_map",
     "error_ratios",
+    "errors_by_depth",
     "histograms",
     "loss_curves",
     "share_of_ceiling",

@@ -72,3 +72,18 @@ def malformed(got: torch.Tensor, like: torch.Tensor, narrowest: torch.dtype) -> 
     else:
         fits = got.is_floating_point() == like.is_floating_point()
     return "" if fits else f"wrong dtype: {got.dtype}, not {like.dtype}"
+
+
+def is_poison(values: torch.Tensor) -> torch.Tensor:
+    """An integer has no NaN, but it shows the same bytes."""
+    return values.isnan() if values.is_floating_point() else bits(values) == -1
+
+
+def count_poisoned(over_number: torch.Tensor, over_nan: list[torch.Tensor]) -> int:
+    """How many elements are NaN whenever fresh memory held NaN, and not otherwise."""
+    if any(tensor.shape != over_number.shape for tensor in over_nan):
+        return 0
+    count = 0
+    for number, *nans in zip(*map(pieces, [over_number, *over_nan]), strict=True):
+        count += int((~is_poison(number) & torch.stack([is_poison(piece) for piece in nans]).all(0)).sum())
+    return count

@@ -15,6 +15,7 @@ SIXTEEN_BITS = ("bf16", "fp16")
 EXAMPLE_DTYPES = (*DTYPES, "fp64", "other")
 NORMS = ("layer_norm", "rms_norm")
 REFERENCE = "reference"  # the op that a user's reference and example define
+MODEL = "model"  # a model, which is judged against itself
 MEMORIES = ("poison", "zeros", "garbage", "freed result")
 REPORT_SHAPE = (4, 128, 768)
 
@@ -109,12 +110,14 @@ class Case:
     reference: str | None = None  # named as a target is
     example: str | None = None
     autotune: bool = True  # without it, an autotuned kernel runs its first config
+    part: str | None = None  # the path of one module of a model, which gets the inputs that it had there
+    excluded: tuple[str, ...] = ()  # the modules of a model that are kept out of the compiler
 
     def __post_init__(self) -> None:
         choices = {
             "mode": tuple(MODES),
-            "op": (REFERENCE,) if self.reference else NORMS,
-            "dtype": EXAMPLE_DTYPES if self.reference else tuple(DTYPES),
+            "op": (REFERENCE,) if self.reference else (MODEL,) if self.op == MODEL else NORMS,
+            "dtype": tuple(DTYPES) if self.op in NORMS else EXAMPLE_DTYPES,
             "memory": MEMORIES,
         }
         for name, valid in choices.items():
@@ -143,7 +146,7 @@ class Case:
     @property
     def output(self) -> str:
         """The name of the row that stands for a call that gave nothing."""
-        return "output" if self.reference else "y"
+        return "y" if self.op in NORMS else "output"
 
     @property
     def width(self) -> int:
@@ -167,7 +170,9 @@ class Case:
 
     @property
     def input_text(self) -> str:
-        values = self.input.words() or ["example" if self.reference else "normal"]
+        values = self.input.words() or ["normal" if self.op in NORMS else "example"]
+        values += [f"as {self.part} gets it"] if self.part else []
+        values += [f"{len(self.excluded)} modules not compiled"] if self.excluded else []
         return ", ".join(values + self.usage.words())
 
     def but(self, **changes: Any) -> Self:
@@ -180,7 +185,7 @@ class Case:
     def in_eager(self) -> Self:
         """The twin that a compiled case is compared with."""
         sequence = None if self.usage.sequence == SECOND_SHAPE else self.usage.sequence
-        return self.but(mode="eager", memory="poison", cure=None, sequence=sequence)
+        return self.but(mode="eager", memory="poison", cure=None, sequence=sequence, excluded=())
 
     def __str__(self) -> str:
         return f"{shape_text(self.shape)} {self.dtype} input ({self.input_text}) in mode {self.mode}"

@@ -56,6 +56,8 @@ class Finding:
     condition: str | None = None  # the one thing that turns a right call into a wrong one
     stage: str | None = None  # the first stage of the compiler that goes wrong
     module: str | None = None  # the first module at fault, in a model
+    modules: tuple[str, ...] = ()  # all that have this fault
+    workaround: str | None = None  # a line of Python that keeps them out of the compiler
 
     @classmethod
     def of(

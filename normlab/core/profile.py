@@ -54,3 +54,37 @@ class Layer:
     op: str | None
     dtype: str | None
     parameter_dtype: str | None
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    path: str  # as `named_modules` gives it; empty for the model itself
+    kind: str  # the name of its class
+    caller: str | None
+    location: str | None  # of its forward
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What one eager step of a model goes through."""
+
+    modules: dict[str, ModuleCall]  # in the order of their first calls
+    launches: tuple[tuple[str, str], ...]  # each Triton launch, forward and then backward, and its module
+    shape: tuple[int, ...]  # of its largest input
+    dtype: str  # the coarsest that it computes in
+    device: str
+    parameters: int
+    call: str
+    is_random: bool
+
+    def children(self, path: str) -> list[str]:
+        return [module.path for module in self.modules.values() if module.caller == path]
+
+    def size(self, path: str) -> int:
+        """How many modules run within it."""
+        return 1 + sum(map(self.size, self.children(path)))
+
+    def is_within(self, path: str | None, ancestors: tuple[str, ...]) -> bool:
+        while path is not None and path not in ancestors:
+            path = self.modules[path].caller
+        return path is not None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from normlab.core.cases import NORMS
 from normlab.core.finding import listed
 from normlab.core.measurement import Measurement, Reason
 from normlab.core.modes import MODES
@@ -25,7 +26,7 @@ def unjudged(measurements: Iterable[Measurement], requires_gradients: bool = Fal
         if names:
             what = listed(names, 4) if measurement.ran else ""
             groups.setdefault((what, rows[names[0]].detail), []).append(measurement)
-        elif measurement.case.reference and all(row.zeros_pass for row in measurement.tensors.values()):
+        elif measurement.case.op not in NORMS and all(row.zeros_pass for row in measurement.tensors.values()):
             groups.setdefault(("", "zeros would pass for every result"), []).append(measurement)
     sentences = []
     for (what, why), group in groups.items():

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from normlab.core.cases import SECOND_SHAPE, SIXTEEN_BITS, Case
+from normlab.core.cases import NORMS, SECOND_SHAPE, SIXTEEN_BITS, Case
 from normlab.core.cures import CURES
 from normlab.core.finding import Finding, Kind, listed, symptom
 from normlab.core.measurement import Measurement
@@ -87,12 +87,12 @@ def condition_of(failure: Measurement, trials: Trials) -> Factor | None:
     return deciding_factor(failure, usage_factors(failure.case), trials) if failure.faulty else None
 
 
-def _finding(pairs: list[Pair], factor: Factor | None, trials: Trials) -> Finding:
+def explained(pairs: list[Pair], factor: Factor | None, trials: Trials) -> Finding:
     compiled, _ = pair = max(pairs, key=lambda each: (is_clear(each[0]), each[0].case.dtype == "fp32"))
     case = compiled.case
     changed = newly_overwritten(pair)
     opening = symptom(compiled) if compiled.faulty else f"With {case}, the call changed {listed(changed)}."
-    if any(tensor.unrepeatable for tensor in compiled.tensors.values()) and not case.reference:
+    if any(tensor.unrepeatable for tensor in compiled.tensors.values()) and case.op in NORMS:
         opening += " It differs from one call to the next."
     stage = _first_stage(case, trials)
     summary = f"{opening} It is right in eager, and no launch is missing. {places(compiled)}".strip()
@@ -124,4 +124,4 @@ def miscompiled(pairs: list[Pair], eager_kinds: set[str], trials: Trials) -> lis
             continue
         factor = None if "" in by_factor else condition_of(compiled, trials)
         by_factor.setdefault(factor.name if factor else "", (factor, []))[1].append(pair)
-    return [_finding(group, factor, trials) for factor, group in by_factor.values()]
+    return [explained(group, factor, trials) for factor, group in by_factor.values()]

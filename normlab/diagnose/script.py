@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from normlab.core.cases import DTYPES, OVERLAPPING, SECOND_SHAPE, UPDATED
+from normlab.core.cases import DTYPES, OVERLAPPING, SECOND_SHAPE, UPDATED, Case
 from normlab.core.errors import JobFailed
 from normlab.core.finding import Finding
 from normlab.core.measurement import Measurement, Reason
@@ -14,14 +14,14 @@ from normlab.ops.source import rendered, source_in
 from normlab.session.session import Session
 from normlab.worker.jobs import WriteScript
 
-_IMPORTS_GO_HERE = "pass  # imports"
-_PACKAGE = Path(__file__).parents[1]
+IMPORTS_GO_HERE = "pass  # imports"
+PACKAGE = Path(__file__).parents[1]
 _TEMPLATE = Path(__file__).with_name("templates") / "script.py.j2"
 # These show in what the call does, whatever it returns, so a second fault must not keep their script failing.
 _BEHAVIOURS = ("input-overwritten", "out-of-bounds")
 
 
-def _header(finding: Finding, session: Session) -> list[str]:
+def header(finding: Finding, session: Session) -> list[str]:
     case, environment = finding.case, session.environment
     release = (
         f", Liger {session.liger_versions[case.target]}" if case.target in session.liger_versions else ""
@@ -32,6 +32,25 @@ def _header(finding: Finding, session: Session) -> list[str]:
         f"Triton {environment['triton']}, Python {environment['python']}{release}.",
     ]
     return [line for paragraph in paragraphs for line in textwrap.wrap(" ".join(paragraph.split()), 100)]
+
+
+def replay_source(case: Case) -> str:
+    return (PACKAGE / "worker" / "internals" / "replay.py").read_text() if MODES[case.mode].fallback else ""
+
+
+def capture_source(case: Case) -> str:
+    """Defines `module` and its `arguments`, from the model in `target`."""
+    helpers = [
+        source_in(PACKAGE / "ops" / "model" / "stepping.py", "find_tensors", "copied"),
+        source_in(PACKAGE / "ops" / "model" / "whole.py", "reached_by", "modules_of"),
+        source_in(PACKAGE / "ops" / "example" / "arguments.py", "listed_examples", "as_arguments"),
+    ]
+    template = _TEMPLATE.with_name("capture.py.j2")
+    return rendered(template, case=case, helpers="\n\n\n".join(helpers), dtype=DTYPES[case.autocast_dtype])
+
+
+def with_imports(script: str, case: Case) -> str:
+    return script.replace(IMPORTS_GO_HERE, import_lines(case.sources, case.op, script), 1)
 
 
 def _checked_tensors(finding: Finding, measurement: Measurement) -> tuple[str, ...]:
@@ -59,8 +78,8 @@ def _helpers(measurement: Measurement) -> str:
     names += ["laid_out"] * bool(case.input.layout) + ["other_values"] * (
         case.usage.sequence in (OVERLAPPING, UPDATED)
     )
-    parts = [source_in(_PACKAGE / "ops" / "operands.py", *names)]
-    parts += [source_in(_PACKAGE / "ops" / "precision.py", "autocasting")] * case.usage.autocast
+    parts = [source_in(PACKAGE / "ops" / "operands.py", *names)]
+    parts += [source_in(PACKAGE / "ops" / "precision.py", "autocasting")] * case.usage.autocast
     return "\n\n\n".join(parts)
 
 
@@ -77,14 +96,15 @@ def reproducer(finding: Finding, session: Session) -> str | None:
     operand, _, layout = (case.input.layout or "").rpartition(" ")
     script = rendered(
         _TEMPLATE,
-        header=_header(finding, session),
+        header=header(finding, session),
         kind=finding.kind,
         case=case,
         usage=case.usage,
         options=mode.options,
         fallback=mode.fallback,
-        replay=(_PACKAGE / "worker" / "internals" / "replay.py").read_text() if mode.fallback else "",
-        imports=_IMPORTS_GO_HERE,
+        replay=replay_source(case),
+        capture=capture_source(case) if case.part is not None else "",
+        imports=IMPORTS_GO_HERE,
         helpers=_helpers(measurement),
         parts=parts,
         autocast_dtype=DTYPES[case.autocast_dtype],
@@ -108,4 +128,4 @@ def reproducer(finding: Finding, session: Session) -> str | None:
         worst={name: measurement.tensors[name].worst for name in names if measurement.tensors[name].worst},
         unwritten=[name for name in names if name not in parts.limits and measurement.ran],
     )
-    return script.replace(_IMPORTS_GO_HERE, import_lines(case.sources, case.op, script), 1)
+    return with_imports(script, case)

@@ -29,6 +29,7 @@ def _identity(finding: Finding) -> tuple[str | None, ...]:
         finding.severity,
         finding.location,
         finding.condition,
+        finding.module,
     )
 
 

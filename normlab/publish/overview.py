@@ -6,6 +6,7 @@ import pandas as pd
 
 from normlab.core.cases import EXAMPLE_DTYPES, Recipe
 from normlab.core.measurement import VERDICTS
+from normlab.show.tables import MOST_COLUMNS
 
 _PLAIN_INPUTS = (str(Recipe()), str(Recipe(unit_parameters=True)), "example")
 
@@ -31,6 +32,8 @@ def verdict_table(measurements: list[dict[str, Any]]) -> tuple[list[str], list[l
     frame = pd.DataFrame(row for row in measurements if not row["target"].startswith("layernorm_specimens."))
     if frame.empty:
         return [], []
+    is_many = frame.groupby("target")["tensor"].transform("nunique") > MOST_COLUMNS
+    frame["tensor"] = frame["tensor"].mask(is_many, frame.get("role", "tensor"))
     frame["input"] = frame["input"].isin(_PLAIN_INPUTS).map({True: "normal", False: "hard or real"})
     frame["target"] += frame["op"].map(lambda op: "" if op == "layer_norm" else f" ({op})")
     keys, dtypes = (

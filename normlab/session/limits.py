@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from normlab.core.cases import Case
+from normlab.core.cases import MODEL, Case
 
 LIVE_TENSORS = 15  # of a norm: its two large inputs, a call's copies of them, and the results of three calls
 BYTES_PER_EXAMPLE_ELEMENT = 600  # an example is judged whole, with some dozens of float64 tensors of its size
@@ -13,6 +13,8 @@ MAX_ELEMENTS_SIDE_BY_SIDE = 2**23
 
 
 def too_large(case: Case, environment: dict[str, Any]) -> str:
+    if case.op == MODEL:  # its input says little of its size
+        return ""
     has_gpu = environment["device"] != "cpu"
     size = BYTES_PER_EXAMPLE_ELEMENT if case.reference else LIVE_TENSORS * (4 if case.dtype == "fp32" else 2)
     limits = {"elements": environment["memory_bytes"] // size}

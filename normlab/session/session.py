@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from normlab.core.cases import Case, Usage, shape_text
+from normlab.core.cases import MODEL, Case, Usage, shape_text
 from normlab.core.errors import UsageError
 from normlab.core.measurement import Measurement, Reason
 from normlab.core.profile import Habits
@@ -25,6 +25,8 @@ DEFAULT_TIMEOUT = 120.0
 
 def _plain_twin(case: Case) -> Case | None:
     """The call that is one step nearer to a plain eager one, if the case is not that already."""
+    if case.op == MODEL:  # it is held to its own eager run by the worker
+        return None
     twin = case.in_eager() if case.mode != "eager" else case.but(usage=Usage(), layout=None)
     return twin if twin != case else None
 

@@ -115,10 +115,12 @@ def finding(record: dict[str, Any]) -> Shown:
     readable = re.sub(
         r"(?m)^(.{300}).+$", r"\1 … (cut here; the saved script is whole)", record.get("script") or ""
     )
+    workaround = [f"  Workaround: {record['workaround']}"] if record.get("workaround") else []
+    body += f"<br><em>Workaround:</em> <code>{_html(record['workaround'])}</code>" if workaround else ""
     script = code(readable, "A script that reproduces it").html if readable else ""
     colour = "#d55e00" if record["severity"] == "fault" else "#0072b2"
     return Shown(
-        "\n".join([title, *indented]),
+        "\n".join([title, *indented, *workaround]),
         f'<div style="border-left:4px solid {colour};padding:.1em .8em;margin:.6em 0">'
         f"<p><strong>{_html(title)}</strong>{body}</p>{script}</div>",
     )

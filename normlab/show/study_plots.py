@@ -122,3 +122,41 @@ def call_cost(times: pd.DataFrame) -> Picture:
             axis.set(title=use, xlabel="microseconds", ylim=(len(series) - 0.5, -0.5))
             axis.margins(x=0.15)
     return picture
+
+
+def errors_by_depth(errors: pd.DataFrame) -> Picture:
+    """From `layer_errors`."""
+    layers = errors.drop_duplicates("layer").sort_values("depth")
+    modes = list(errors["mode"].unique())
+    note = (
+        "Each layer runs alone, on the inputs that it has in eager. The error is the RMS over the true value's, "
+        f"for the worst tensor. Marks are set side by side. {REPLAY_NOTE * ('replay' in modes)}"
+    )
+    with canvas(
+        "Error at each layer, by depth", errors.attrs["environment"], (1, 2), (12, 4.6), note, sharey=True
+    ) as picture:
+        for axis, direction in zip(picture.axes[0], ("forward", "backward"), strict=True):
+            panel = errors[(errors["pass"] == direction) & (errors["relative_error"] > 0)]
+            places = panel["depth"] + 0.5 * ((panel["mode"].map(modes.index) + 0.5) / len(modes) - 0.5)
+            for mode, series in panel.groupby("mode", sort=False):
+                axis.plot(
+                    places[series.index],
+                    series["relative_error"],
+                    label=mode,
+                    **line_style(modes.index(mode)),
+                )
+            if len(faulty := panel[panel["faulty"]]):
+                axis.plot(
+                    places[faulty.index],
+                    faulty["relative_error"],
+                    "ko",
+                    ms=13,
+                    fillstyle="none",
+                    label="at fault",
+                )
+            shown = layers.iloc[:: max(1, len(layers) // 12)]
+            axis.set_xticks(shown["depth"], shown["layer"].map(literal), rotation=35, ha="right")
+            axis.set(title=direction, yscale="log" if len(panel) else "linear")
+        picture.axes[0, 0].set_ylabel("relative error")
+        legend(picture)
+    return picture

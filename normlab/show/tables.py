@@ -7,10 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from normlab.core.measurement import Measurement, Role
+from normlab.core.measurement import VERDICTS, Measurement, Role
 from normlab.show.display import cell_text
 from normlab.show.records import CASE_KEYS, case_record
 
+MOST_COLUMNS = 8
 _ALWAYS = ("target", "mode", "dtype")
 
 
@@ -28,10 +29,26 @@ def _verdict_cell(row: Any) -> str:
     )
 
 
+def _folded(frame: pd.DataFrame) -> pd.DataFrame:
+    """A model has too many tensors for a column each. Those of a kind share one, which shows the worst."""
+    first_outputs = frame.tensor[frame.role == Role.OUTPUT].unique()[:2]
+    kinds = frame.role.map(
+        {Role.OUTPUT: "other outputs", Role.WRITTEN: "updated state", Role.GRADIENT: "gradients"}
+    )
+    frame = frame.assign(tensor=frame.tensor.where(frame.tensor.isin(first_outputs), kinds))
+    gravity = frame.assign(
+        gravity=frame.verdict.map(VERDICTS.index), error_ratio=frame.error_ratio.astype(float)
+    )
+    worst_first = gravity.sort_values(["gravity", "error_ratio"], ascending=False)
+    keys = worst_first[[*CASE_KEYS, "tensor"]].map(str)
+    return frame.loc[worst_first.index[~keys.duplicated()].sort_values()]
+
+
 def verdicts(frame: pd.DataFrame) -> pd.DataFrame:
     """A row for each case: each tensor's verdict, with its error ratio in brackets."""
     if frame.empty:
         return frame
+    frame = _folded(frame) if frame.tensor.nunique() > MOST_COLUMNS else frame
     rows = []
     keys = _telling_keys(frame)
     by_role = frame.sort_values("role", key=lambda roles: roles.map(list(Role).index), kind="stable")

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from normlab.core.cases import REFERENCE, REPORT_SHAPE, SIXTEEN_BITS, Case
+from normlab.core.cases import MODEL, REFERENCE, REPORT_SHAPE, SIXTEEN_BITS, Case
 from normlab.core.errors import UsageError
-from normlab.core.finding import listed
+from normlab.core.finding import Finding, listed
 from normlab.core.modes import DEFAULT_MODES
 from normlab.core.profile import Layer
 from normlab.diagnose.investigation import investigate
@@ -17,7 +17,7 @@ from normlab.studies.judging import environment, on_layer
 from normlab.worker.jobs import Describe, ListExamples, ListLayers
 
 
-def _on_examples(plain: list[Case], reference: str, example: str, as_given: bool) -> list[Case]:
+def _on_examples(plain: list[Case], reference: str, example: str | None, as_given: bool) -> list[Case]:
     session = shared_session()
     plain = [case.but(op=REFERENCE, reference=reference, example=example) for case in plain]
     session.notice_changes(plain)
@@ -38,6 +38,16 @@ def _on_examples(plain: list[Case], reference: str, example: str, as_given: bool
     ):
         raise UsageError("parameter_dtype: the example has no parameters and no vectors to convert")
     return chosen
+
+
+def _on_module(found: Case, modes: Any, dtypes: Any, reference: Any, **settings: Any) -> list[Case]:
+    """The module that an audit found at fault, on the inputs that it had there."""
+    if found.op != MODEL:
+        raise UsageError("only a finding of an audit can be checked; name the target itself")
+    settings = {"seed": found.seed, "backward": found.backward} | settings
+    plain = cases([found.target], modes, "fp32" if dtypes == AUTO else dtypes, **settings)
+    plain = [case.but(part=found.part or "") for case in plain]
+    return _on_examples(plain, parse("reference", reference) or found.target, found.example, dtypes == AUTO)
 
 
 def _on_file(
@@ -74,6 +84,8 @@ def chosen_cases(
     layer: str | None = None,
     **settings: Any,
 ) -> list[Case]:
+    if isinstance(target, Finding):
+        return _on_module(target.case, modes, AUTO if dtypes is None else dtypes, reference, **settings)
     target, op = parse("target", target), op and parse("op", op)
     reference, example = parse("reference", reference), parse("example", example)
     file, layer = parse("input_file", input_file), parse("layer", layer)

@@ -1,12 +1,15 @@
 """Which torch and Liger releases are affected."""
 
 import itertools
+import sys
 from typing import Any
 
 import pandas as pd
 
+from normlab.core.errors import UsageError
 from normlab.params.parameters import parse
 from normlab.session import environments
+from normlab.session.releases import provide_liger
 from normlab.session.session import shared_session
 from normlab.show.progress import progress
 from normlab.studies import version_map
@@ -46,3 +49,14 @@ def affected_releases(cells: pd.DataFrame) -> list[str]:
         f"On torch {', '.join(torches)}, of the Liger releases tried: {text}."
         for text, torches in stacks.items()
     ]
+
+
+def use_liger(version: str = "newest") -> str:
+    """Makes that release the one that `import liger_kernel` finds in this process, and gives its number."""
+    (number,) = version_map.chosen_releases([parse("liger", version)])
+    folder = str(provide_liger(f"liger=={number}", use_installed=False)[1])
+    imported = getattr(sys.modules.get("liger_kernel"), "__path__", [folder])[0]
+    if not imported.startswith(folder):
+        raise UsageError(f"another Liger is imported already; restart Python to use {number}")
+    sys.path[:] = dict.fromkeys([folder, *sys.path])
+    return number

@@ -4,16 +4,21 @@ from typing import Any
 
 import torch
 
-from normlab.core.cases import Case
+from normlab.compare.tensors import torch_dtype
+from normlab.core.cases import Case, Usage
 from normlab.core.errors import UsageError
 from normlab.core.finding import listed
 from normlab.ops.errors import error_text, raise_if_host
+from normlab.ops.example.arguments import Call
 from normlab.ops.example.op import ExampleOp
 from normlab.ops.example.subject import Subject
+from normlab.ops.model.unit import Unit
+from normlab.ops.model.whole import from_factory, parts_of, whole_model
 from normlab.ops.norm.binding import bind
 from normlab.ops.norm.op import NormOp
 from normlab.ops.op import Op
 from normlab.worker import memory
+from normlab.worker.baseline import Baseline
 from normlab.worker.internals.launches import recording
 from normlab.worker.loading import load
 
@@ -23,6 +28,8 @@ class OpBuilder:
         self.device = device
         self.liger_folders: dict[str, str | None] = {}
         self._last_subject: dict[tuple[Any, ...], Subject] = {}
+        self._last_model: dict[tuple[Any, ...], Unit] = {}
+        self._baselines: dict[str | None, Baseline] = {}  # of that model, and of the latest of its parts
 
     def _load(self, source: str, case: Case) -> Any:
         torch.manual_seed(0)  # a file may draw an example, or a module's weights, as it is imported
@@ -37,8 +44,60 @@ class OpBuilder:
             raise_if_host(error)
             raise UsageError(f"the {role} cannot be imported: {error_text(error)}") from None
 
+    def _made_model(self, case: Case) -> Unit:
+        model = self._load_or_refuse("model", case.target, case)
+        example = self._load_or_refuse("example", case.example, case) if case.example else None
+        autocast = torch_dtype(case.autocast_dtype) if case.usage.autocast else None
+        settings = Unit(model, ([], {}), {}, self.device, case.seed, autocast, case.backward)
+        torch.manual_seed(case.seed)
+        try:
+            if not case.example:
+                model, example = from_factory(model, self.device)
+            with torch.compiler.set_stance("force_eager"), memory.holding("poison", self.device):
+                return whole_model(model, example, settings)
+        except UsageError:
+            raise
+        except Exception as error:
+            raise_if_host(error)
+            raise UsageError(f"the model does not run in eager: {error_text(error)}") from None
+
+    def model(self, case: Case) -> Unit:
+        key = case.target, case.example, case.seed, case.backward, case.usage.autocast and case.autocast_dtype
+        if key not in self._last_model:
+            self._last_model, self._baselines = {}, {}  # frees the last one first
+            self._last_model[key] = self._made_model(case)
+        return self._last_model[key]
+
+    def _part(self, case: Case) -> Unit:
+        whole = self.model(case)
+        if not case.part:
+            return whole
+        with torch.compiler.set_stance("force_eager"), memory.holding("poison", whole.device):
+            return parts_of(whole, (case.part,))[case.part]
+
+    def baseline(self, case: Case) -> Baseline:
+        self.model(case)
+        if case.part not in self._baselines:
+            self._baselines = {part: each for part, each in self._baselines.items() if part is None}
+            unit = self._part(case)
+            with torch.compiler.set_stance("force_eager"):  # the model may compile parts of itself
+                self._baselines[case.part] = Baseline(unit)
+        return self._baselines[case.part]
+
+    def _subject_in_model(self, case: Case) -> Subject:
+        """One module with its real inputs. Unless a reference is named, it is its own, in float64."""
+        unit = self._part(case.but(usage=Usage()))
+        reference = unit.function
+        if case.reference and case.reference != case.target:
+            reference = self._load_or_refuse("reference", case.reference, case)
+        return Subject(unit.function, reference, Call(*unit.arguments), case.seed, self.device)
+
     def subject(self, case: Case) -> Subject:
-        key = *case.sources.values(), case.seed
+        key = *case.sources.values(), case.seed, case.part
+        if case.part is not None and key not in self._last_subject:
+            self._last_subject = {key: self._subject_in_model(case)}
+        if case.part is not None:
+            return self._last_subject[key]
         if case.fresh or key not in self._last_subject:
             code = [self._load_or_refuse(role, source, case) for role, source in case.sources.items()]
             with memory.holding("nan", self.device):  # so that an empty buffer can't hold the answer by luck
@@ -56,7 +115,7 @@ class OpBuilder:
         subject = self.subject(case)
         with recording() as launches:
             op = ExampleOp(subject, case, self.device)
-        if launches.forward:
+        if launches.forward and (case.part is None or case.reference != case.target):
             raise UsageError(
                 f"the reference launches the Triton kernel {listed(launches.forward, 1)}, which can't be held "
                 "to float64; write it in plain torch"

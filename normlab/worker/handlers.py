@@ -12,15 +12,15 @@ import torch
 import triton
 
 from normlab.compare.tensors import pieces, spacing
-from normlab.core.cases import Case
+from normlab.core.cases import MODEL, Case
 from normlab.core.errors import NotApplicable, UsageError
 from normlab.core.measurement import Measurement, Reason
-from normlab.core.profile import Layer, Profile, ScriptParts
+from normlab.core.profile import Layer, Outline, Profile, ScriptParts
 from normlab.ops.norm.input_files import describe_layers
 from normlab.ops.norm.variant import Variant
 from normlab.ops.norm.varied import closest_variant
 from normlab.ops.op import Op, Tensors
-from normlab.worker import benchmark, jobs, measuring, training
+from normlab.worker import auditing, benchmark, jobs, measuring, outlining, training
 from normlab.worker.building import OpBuilder
 from normlab.worker.failures import failure
 from normlab.worker.internals import analysis, compiler, emulation
@@ -92,6 +92,10 @@ class Handlers:
     @handle.register
     def _measure(self, job: jobs.Measure) -> Measurement:
         try:
+            if job.case.op == MODEL:
+                return auditing.measure(
+                    job.case, self.builder.model(job.case), self.builder.baseline(job.case)
+                )
             return self._run(job)[0]
         except NotApplicable as error:
             return Measurement.without_result(job.case, "skipped", str(error), Reason.NOT_APPLICABLE)
@@ -103,6 +107,15 @@ class Handlers:
     @handle.register
     def _describe(self, job: jobs.Describe) -> Profile:
         return self.builder.op(job.case).profile()
+
+    @handle.register
+    def _describe_model(self, job: jobs.DescribeModel) -> Outline:
+        with torch.compiler.set_stance("force_eager"):
+            return outlining.outline(self.builder.model(job.case))
+
+    @handle.register
+    def _measure_parts(self, job: jobs.MeasureParts) -> list[Measurement]:
+        return auditing.measure_parts(job.case, self.builder.model(job.case), job.paths)
 
     @handle.register
     def _list_examples(self, job: jobs.ListExamples) -> list[Case]:

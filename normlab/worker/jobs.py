@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from normlab.core.cases import Case
 from normlab.core.measurement import Measurement
-from normlab.core.profile import Habits, Layer, Profile, ScriptParts
+from normlab.core.profile import Habits, Layer, Outline, Profile, ScriptParts
 from normlab.ops.norm.variant import Variant
 
 Answer = TypeVar("Answer")
@@ -94,3 +94,14 @@ class Time(CaseJob[tuple[Measurement, dict[str, float]]]):
 class ListLayers(Job[list[Layer]]):
     file: str
     layer: str | None
+
+
+class DescribeModel(CaseJob[Outline]):
+    pass
+
+
+@dataclass(frozen=True)
+class MeasureParts(CaseJob[list[Measurement]]):
+    """Each of these modules of a model, alone."""
+
+    paths: tuple[str, ...]

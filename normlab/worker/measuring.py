@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from normlab.compare.tensors import checksum, same_bits
 from normlab.core.errors import NotApplicable, UsageError
+from normlab.core.evidence import Evidence
 from normlab.core.finding import listed
 from normlab.core.measurement import Comparison, Measurement, Reason, Role
 from normlab.core.profile import Habits
@@ -114,6 +115,21 @@ def _refuse_other_structure(tensors: dict[str, Comparison]) -> None:
             )
 
 
+def marked_uncompiled(tensors: dict[str, Comparison], evidence: Evidence) -> dict[str, Comparison]:
+    """A right result says nothing of the compiler if Dynamo captured no graph."""
+    if evidence.graphs:
+        return tensors
+    why = evidence.graph_breaks[0] if evidence.graph_breaks else "Dynamo captured no graph"
+    changes = {
+        "verdict": "skipped",
+        "detail": f"right, but nothing was compiled: {why}",
+        "reason": Reason.NOT_COMPILED,
+    }
+    return {
+        name: replace(each, **changes) if each.verdict == "ok" else each for name, each in tensors.items()
+    }  # type: ignore[arg-type]
+
+
 def measure(op: Op, habits: Habits | None = None) -> tuple[Measurement, Tensors]:
     """Also gives the results of the call that ran over `case.memory`."""
     case = op.case
@@ -131,14 +147,8 @@ def measure(op: Op, habits: Habits | None = None) -> tuple[Measurement, Tensors]
         tensors |= {name: MISSING for name, each in tensors.items() if each == NO_BACKWARD and op.needs(name)}
     left_alone = _left_alone(op, done.shown, habits)
     tensors = {name: each for name, each in tensors.items() if name not in left_alone}
-    if case.mode != "eager" and not evidence.graphs:
-        why = evidence.graph_breaks[0] if evidence.graph_breaks else "Dynamo captured no graph"
-        detail = f"right, but nothing was compiled: {why}"
-        right = {name: each for name, each in tensors.items() if each.verdict == "ok"}
-        tensors |= {
-            name: replace(each, verdict="skipped", detail=detail, reason=Reason.NOT_COMPILED)
-            for name, each in right.items()
-        }
+    if case.mode != "eager":
+        tensors = marked_uncompiled(tensors, evidence)
     gaps = (*evidence.gaps, *_gaps(op, done, tensors, left_alone))
     evidence = replace(evidence, left_alone=left_alone, gaps=gaps)
     return Measurement(case, _in_order(op, tensors), evidence), done.shown.results

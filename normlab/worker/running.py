@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from normlab.compare.tensors import bits, pieces
+from normlab.compare.tensors import count_poisoned, is_poison, pieces
 from normlab.core.cures import CURES
 from normlab.core.evidence import Evidence
 from normlab.ops.op import Op
@@ -29,22 +29,9 @@ class Run:
     evidence: Evidence
 
     def follows_poison(self, name: str) -> int:
-        """How many elements are NaN whenever memory held NaN, and not otherwise."""
         tensors = [(call.results | call.extras).get(name) for call in (self.shown, *self.over_nan)]
         present = [tensor for tensor in tensors if tensor is not None]
-        if len(present) < len(tensors) or len({tensor.shape for tensor in present}) > 1:
-            return 0
-        count = 0
-        for number, *nans in zip(*map(pieces, present), strict=True):
-            count += int(
-                (~_is_poison(number) & torch.stack([_is_poison(piece) for piece in nans]).all(0)).sum()
-            )
-        return count
-
-
-def _is_poison(values: torch.Tensor) -> torch.Tensor:
-    """An integer has no NaN, but it shows the same bytes."""
-    return values.isnan() if values.is_floating_point() else bits(values) == -1
+        return count_poisoned(present[0], present[1:]) if len(present) == len(tensors) else 0
 
 
 def _copying_inside(op: Op, operands: tuple[str, ...]) -> Callable[..., Any]:
@@ -97,7 +84,7 @@ def run(op: Op, made_inside: tuple[str, ...] = ()) -> Run:
             )
             first = recorded = call("nan", record=not compiled)
         tensors = first.results | first.extras
-        has_poison = any(_is_poison(piece).any() for tensor in tensors.values() for piece in pieces(tensor))
+        has_poison = any(is_poison(piece).any() for tensor in tensors.values() for piece in pieces(tensor))
         done = Run(first, [first], Evidence())
         if case.repeat or compiled or has_poison or case.memory != "poison":
             done.shown = call(content, record=compiled)

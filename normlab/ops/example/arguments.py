@@ -9,10 +9,19 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map, tree_s
 
 from normlab.compare.tensors import dtype_name
 from normlab.core.errors import UsageError
+from normlab.ops.model.stepping import copied, find_tensors
 from normlab.ops.op import Arguments, Tensors
 
 MAX_EXAMPLES = 16
 FORMS = "a tuple of arguments, a dict of keywords, or a function of the device that returns one"
+
+
+@dataclass(frozen=True)
+class Call:
+    """An example that has both positional and keyword arguments, as a module has within its model."""
+
+    args: list[Any]
+    kwargs: dict[str, Any]
 
 
 def listed_examples(example: Any, device: torch.device) -> list[Any]:
@@ -22,6 +31,8 @@ def listed_examples(example: Any, device: torch.device) -> list[Any]:
 
 
 def as_arguments(example: Any) -> Arguments:
+    if hasattr(example, "kwargs"):
+        return example.args, example.kwargs
     if isinstance(example, torch.Tensor):
         return [example], {}
     return (list(example), {}) if isinstance(example, tuple) else ([], dict(example))
@@ -34,7 +45,7 @@ def checked_examples(example: Any, device: str) -> list[Arguments]:
     for each in examples:
         if len(examples) > 1 and isinstance(each, torch.Tensor):
             raise UsageError("a list gives several examples; put the arguments of one call in a tuple")
-        if not isinstance(each, tuple | torch.Tensor) and not hasattr(each, "keys"):
+        if not isinstance(each, tuple | torch.Tensor | Call) and not hasattr(each, "keys"):
             raise UsageError(f"an example is {FORMS}, not a {type(each).__name__}")
     return [as_arguments(each) for each in examples]
 
@@ -48,7 +59,7 @@ def refuse_misfit(signature: inspect.Signature | None, arguments: Arguments, rol
         raise UsageError(f"the example does not fit the {role}, which takes ({names}): {error}") from None
 
 
-def _positional_names(signature: inspect.Signature | None, count: int) -> list[str]:
+def positional_names(signature: inspect.Signature | None, count: int) -> list[str]:
     parameters = signature.parameters.values() if signature else ()
     names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     return [*names, *(f"args[{index}]" for index in range(len(names), count))][:count]
@@ -71,7 +82,7 @@ class Example:
     @classmethod
     def read(cls, arguments: Arguments, signature: inspect.Signature | None) -> "Example":
         args, kwargs = arguments
-        named = [*zip(_positional_names(signature, len(args)), args, strict=True), *kwargs.items()]
+        named = [*zip(positional_names(signature, len(args)), args, strict=True), *kwargs.items()]
         tensors: Tensors = {}
         slots: list[str | None] = []
         leaves, gaps = [], []
@@ -89,7 +100,10 @@ class Example:
         return cls(tensors, slots, leaves, tree_structure(arguments), gaps)
 
     def arguments(self, tensors: Tensors) -> Arguments:
-        filled = [tensors[slot] if slot else leaf for slot, leaf in zip(self.slots, self.leaves, strict=True)]
+        filled = [
+            tensors[slot] if slot else _unspoiled(leaf)
+            for slot, leaf in zip(self.slots, self.leaves, strict=True)
+        ]
         return tree_unflatten(filled, self.structure)
 
     def written_out(self) -> str:
@@ -114,8 +128,13 @@ class _Brief:
 
 
 def _holds_tensors(value: Any) -> bool:
-    attributes = getattr(value, "__dict__", {}).values()
-    return isinstance(value, torch.nn.Module) or any(isinstance(each, torch.Tensor) for each in attributes)
+    return isinstance(value, torch.nn.Module) or bool(find_tensors(value))
+
+
+def _unspoiled(value: Any) -> Any:
+    """A call may change an object that it is given, as attention fills a cache, so each gets its own."""
+    is_object = hasattr(value, "__dict__") and not callable(value) and not inspect.ismodule(value)
+    return copied(value, [], lambda tensor: tensor) if is_object else value
 
 
 def main_tensor(*groups: Tensors) -> torch.Tensor | None:

@@ -238,10 +238,12 @@ class ExampleOp(Op):
         signature = signature_of(self.subject.target)
         given = arguments.refuse_misfit(signature, self.example.arguments(self._given), "target")
         gaps = [*self.example.gaps, *untried(signature.parameters.values() if signature else (), given)]
+        if self.subject.reference is self.subject.target:
+            gaps.append("The target was its own reference, in float64, so a wrong formula would not show.")
         if len(self.operands) > MOST_VARIED_OPERANDS:
             gaps.append(f"Only {MOST_VARIED_OPERANDS} of the {len(self.operands)} input tensors were varied.")
         return Profile(
-            call=f"{self.case.name.rpartition(':')[2]}({self.example.written_out()})",
+            call=f"{self.case.part or self.case.name.rpartition(':')[2]}({self.example.written_out()})",
             detectors="",
             trainable=tuple(self.gradient_names)[:MOST_VARIED_OPERANDS],
             parameters=tuple(name for name in self._weights if name not in self.written),

@@ -27,7 +27,7 @@ from normlab.worker.internals.widening import widened_scalars
 
 @dataclass
 class Compilation:
-    analyses: analysis.Analyses
+    analyses: analysis.Analyses = field(default_factory=analysis.Analyses)
     programs: list[str] = field(default_factory=list)
     widened: dict[str, tuple[str, ...]] = field(default_factory=dict)
     own_names: dict[str, str] = field(default_factory=dict)  # Inductor numbers its copy of each kernel
@@ -66,7 +66,7 @@ def compiling(
     """Yields `function` as the mode runs it. Call it inside the block: compiling is lazy."""
     settings = MODES[mode]
     if settings.options is None:
-        yield function, Compilation(analysis.Analyses())
+        yield function, Compilation()
         return
     _reset_dynamo()
     PyCodeCache.cache_clear()  # a program that was loaded without the poison would never get it

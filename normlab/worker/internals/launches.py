@@ -1,6 +1,6 @@
 """Records which Triton kernels really run, and the types that their scalars have."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,7 +35,7 @@ class Launches:
 
 
 @contextmanager
-def recording() -> Iterator[Launches]:
+def recording(on_direct_launch: Callable[[str], Any] = lambda kernel: None) -> Iterator[Launches]:
     launches = Launches()
     run_directly = JITFunction.run
 
@@ -43,6 +43,7 @@ def recording() -> Iterator[Launches]:
         result = run_directly(kernel, *args, **kwargs)
         values = bind(kernel, args, kwargs)
         launches.names.append(kernel.fn.__name__)
+        on_direct_launch(kernel.fn.__name__)
         launches.scalars[kernel.fn.__name__] = {
             parameter.name: parameter.annotation_type or mangle_type(values[parameter.name])
             for parameter in kernel.params

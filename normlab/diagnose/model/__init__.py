@@ -1,0 +1,1 @@
+"""From a model that compiles wrongly to the module at fault."""

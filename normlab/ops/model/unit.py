@@ -1,0 +1,111 @@
+"""What an audit runs: a model or one of its modules, with its inputs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from normlab.compare.tensors import dtype_name
+from normlab.ops.callables import signature_of
+from normlab.ops.example.arguments import positional_names
+from normlab.ops.model.stepping import as_activations, copied, find_tensors, restoring, run_backward
+from normlab.ops.op import Arguments, Tensors
+from normlab.ops.precision import autocasting, computing_in
+
+Change = Callable[[torch.Tensor], torch.Tensor]
+
+
+@dataclass
+class StepResults:
+    outputs: Tensors
+    state: Tensors  # arguments and buffers, after the forward
+    gradients: Tensors
+
+
+@dataclass
+class Unit:
+    function: Callable[..., Any]
+    arguments: Arguments
+    modules: dict[str, nn.Module]  # by path
+    device: str
+    seed: int
+    autocast: torch.dtype | None = None
+    with_gradients: bool = True
+    free_tensors: Tensors = field(default_factory=dict)  # those that a plain function closes over
+    coarsest_dtype: torch.dtype = torch.float32  # that it computes in
+
+    def _owned(self, named: Callable[[nn.Module], Iterator[tuple[str, Any]]]) -> Tensors:
+        """A tied tensor is there once, under its first path."""
+        found: dict[int, tuple[str, torch.Tensor]] = {}
+        for path, module in self.modules.items():
+            for name, tensor in named(module):
+                found.setdefault(id(tensor), (f"{path}.{name}".lstrip("."), tensor))
+        return dict(found.values())
+
+    @cached_property
+    def parameters(self) -> Tensors:
+        return self._owned(lambda module: module.named_parameters(recurse=False)) | self.free_tensors
+
+    @property
+    def buffers(self) -> Tensors:
+        return self._owned(lambda module: module.named_buffers(recurse=False))
+
+    def named_arguments(self, arguments: Arguments) -> Tensors:
+        args, kwargs = arguments
+        names = positional_names(signature_of(self.function), len(args))
+        return find_tensors({"input": dict(zip(names, args, strict=True)) | kwargs})
+
+    @contextmanager
+    def _changed(self, tensors: list[torch.Tensor], change: Change) -> Iterator[None]:
+        originals = [(tensor, tensor.data) for tensor in tensors if dtype_name(tensor.dtype)]
+        try:
+            for tensor, values in originals:
+                tensor.data = change(values)
+            yield
+        finally:
+            for tensor, values in originals:
+                tensor.data = values
+
+    def step(
+        self,
+        function: Callable[..., Any] | None = None,
+        wide: torch.dtype | None = None,
+        nudge: Change | None = None,
+        backward: bool = True,
+        between_passes: Callable[[], None] = lambda: None,
+    ) -> StepResults:
+        """`wide` computes everything in that dtype. `nudge` moves the parameters, or else the arguments."""
+        modules, parameters = list(self.modules.values()), list(self.parameters.values())
+
+        def converted(tensor: torch.Tensor) -> torch.Tensor:
+            if not dtype_name(tensor.dtype):
+                return tensor
+            return tensor.to(wide) if wide else nudge(tensor) if nudge and not parameters else tensor
+
+        with ExitStack() as stack:
+            stack.enter_context(restoring(modules))
+            if wide:
+                stack.enter_context(self._changed([*parameters, *self.buffers.values()], converted))
+            elif nudge:
+                stack.enter_context(self._changed(parameters, nudge))
+            stack.enter_context(torch.set_grad_enabled(self.with_gradients))
+            leaves = copied(self.arguments, modules, converted)
+            args, kwargs = arguments = as_activations(leaves, modules)
+            if wide:
+                stack.enter_context(computing_in(wide))
+            torch.manual_seed(self.seed)
+            with autocasting(self.device, self.autocast) if self.autocast and not wide else ExitStack():
+                result = (function or self.function)(*args, **kwargs)
+            outputs, state = (
+                {name: tensor.detach().clone() for name, tensor in tensors.items()}
+                for tensors in (find_tensors(result), self.named_arguments(arguments) | self.buffers)
+            )
+            between_passes()
+            inputs = self.parameters | self.named_arguments(leaves)
+            trainable = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
+            gradients = run_backward(result, trainable, self.coarsest_dtype) if backward else {}
+        return StepResults(outputs, state, gradients)

@@ -1,0 +1,141 @@
+"""A unit's eager results, and how far rounding alone moves each of them."""
+
+import os
+from statistics import median
+
+import torch
+
+from normlab.compare.noise import MASK, Noise, distance
+from normlab.compare.tensors import coarsest, count_poisoned, dtype_name, same_bits
+from normlab.core.errors import HostError
+from normlab.core.measurement import Role
+from normlab.ops.errors import error_text, raise_if_host
+from normlab.ops.model.unit import StepResults, Unit
+from normlab.ops.op import Tensors
+from normlab.worker import memory
+from normlab.worker.internals.launches import recording
+
+MOST_NUDGES = 8
+AGREES_WITHIN = 3.0  # times the effect of a nudge. Beyond it, the wider copy computes something else
+WIDE_COPIES = 4  # the parameters, their gradients, and room for the activations
+
+
+class Baseline:
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+        self.gaps: list[str] = []
+        with memory.holding("nan", unit.device):
+            over_nan = unit.step()
+        with recording() as self.launches, memory.holding("poison", unit.device):
+            eager = unit.step(between_passes=self.launches.begin_backward)
+        before = unit.named_arguments(unit.arguments) | unit.buffers
+        changed = [
+            name
+            for name, now in eager.state.items()
+            if name not in before or not same_bits(now, before[name])
+        ]
+        self.roles = dict.fromkeys(eager.outputs, Role.OUTPUT) | dict.fromkeys(changed, Role.WRITTEN)
+        self.roles |= dict.fromkeys(eager.gradients, Role.GRADIENT)
+        self.eager = self.judged(eager)
+        self.unwritten = {
+            name: count_poisoned(self.eager[name], [tensor]) for name, tensor in self.judged(over_nan).items()
+        }
+        del over_nan
+        self._nudges = 0
+        self.noise = self._noise(self.eager)
+        self.nudge()
+        self._use_wider_copy()
+
+    def judged(self, results: StepResults) -> Tensors:
+        every = results.state | results.outputs | results.gradients
+        return {name: every[name] for name in self.roles if name in every}
+
+    def _noise(self, true: Tensors) -> dict[str, Noise]:
+        def dtype_of(tensor: torch.Tensor) -> torch.dtype:
+            """A loss is kept in fp32, and so is as exact as the nudges show, not as its model's dtype."""
+            own = tensor.dtype if tensor.is_floating_point() else torch.float32
+            return own if tensor.numel() == 1 else coarsest(own, self.unit.coarsest_dtype)
+
+        return {
+            name: Noise(
+                true[name],
+                eager,
+                dtype_of(eager),
+                has_masks=self.roles[name] != Role.GRADIENT and eager.numel() > 1,
+            )
+            for name, eager in self.eager.items()
+        }
+
+    def nudge(self) -> bool:
+        """Runs it once more with each weight moved by about a rounding. False once that has been done enough."""
+        if self._nudges == MOST_NUDGES:
+            return False
+        # In opposite pairs, so that a near tie, as in a router, is crossed by one of the two.
+        pair, side = divmod(self._nudges, 2)
+        size = torch.finfo(self.unit.coarsest_dtype).eps / 2 * (-1) ** side
+        generator = torch.Generator(self.unit.device).manual_seed(pair)
+        self._nudges += 1
+
+        def moved(tensor: torch.Tensor) -> torch.Tensor:
+            noise = torch.randn(tensor.shape, generator=generator, device=self.unit.device).to(tensor.device)
+            return torch.empty_like(tensor).copy_(tensor + (size * noise * tensor).where(tensor > MASK, 0))
+
+        with memory.holding("poison", self.unit.device):
+            results = self.judged(self.unit.step(nudge=moved))
+        for name, tensor in results.items():
+            self.noise[name].add_nudged(tensor)
+        return True
+
+    def _fits(self, wide: torch.dtype) -> bool:
+        """A GPU says so itself when memory runs out, but a host kills the process."""
+        needed = WIDE_COPIES * wide.itemsize * sum(tensor.numel() for tensor in self.unit.parameters.values())
+        return (
+            self.unit.device == "cuda"
+            or needed < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 0.6
+        )
+
+    def _wider_results(self, wide: torch.dtype) -> Tensors | str:
+        """Or why there are none."""
+        if not self._fits(wide):
+            return "does not fit in memory"
+        try:
+            with memory.holding("poison", self.unit.device):
+                results = self.judged(self.unit.step(wide=wide))
+        except torch.OutOfMemoryError:
+            return "does not fit in memory"
+        except HostError:
+            raise
+        except Exception as error:
+            raise_if_host(error)
+            return f"raised {error_text(error)[:160]}"
+        if any(
+            name not in results or results[name].shape != eager.shape for name, eager in self.eager.items()
+        ):
+            return "gives results of other shapes"
+        return results
+
+    def _agrees(self, wider: Tensors) -> bool:
+        ratios = []
+        for name, noise in self.noise.items():
+            usual = max([noise.rounding, *(each.rms for each in noise.nudged)])
+            if usual and noise.eager.isfinite().all():
+                apart = distance(wider[name], noise.eager, noise.has_masks)
+                ratios.append(float("inf") if apart.nan or apart.inf else apart.rms / usual)
+        return not ratios or median(ratios) <= AGREES_WITHIN
+
+    def _use_wider_copy(self) -> None:
+        wide = torch.float32 if self.unit.coarsest_dtype.itemsize == 2 else torch.float64
+        wider = self._wider_results(wide) if self.unit.coarsest_dtype != wide else "would be no wider"
+        if not isinstance(wider, str) and not self._agrees(wider):
+            wider = (
+                "is further from eager than rounding explains, as when dropout or a router chooses otherwise"
+            )
+        if isinstance(wider, str):
+            self.gaps.append(
+                f"Results were held to eager's alone, since a copy in {dtype_name(wide)} {wider}."
+            )
+            return
+        nudged = {name: noise.nudged for name, noise in self.noise.items()}
+        self.noise = self._noise(wider)
+        for name, noise in self.noise.items():
+            noise.nudged = nudged[name]

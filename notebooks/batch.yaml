@@ -10,3 +10,4 @@ notebooks:
     parameters:
       widths: 768, 4096, 16384  # speed.yaml has all ten
   - 06_your_kernel
+  - 07_your_model

@@ -84,4 +84,4 @@ def test_an_installed_normlab_checks_renders_and_copies_its_notebooks(tmp_path, 
     (page,) = work.glob("results/*-torch*/index.html")
     assert "No fault was found" in page.read_text()
     run(normlab, "notebooks", "mine", cwd=work)
-    assert len(list(work.glob("mine/*.ipynb"))) == 6 and (work / "mine/batch.yaml").exists()
+    assert len(list(work.glob("mine/*.ipynb"))) == 7 and (work / "mine/batch.yaml").exists()

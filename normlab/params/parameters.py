@@ -29,6 +29,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "reference": values.optional(values.code("reference")),
     "example": values.optional(values.code("example")),
     "model": values.optional(values.code("model")),
+    "model_file": values.optional(values.code("model")),
     "liger": values.version,
     "allow": values.several(values.one_of("kind", FAULT_KINDS + NOTE_KINDS), may_be_empty=True),
     "modes": values.several(values.one_of("mode", MODES)),

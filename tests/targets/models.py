@@ -1,0 +1,179 @@
+"""Models for audits. Each public function takes the device and returns (model, example)."""
+
+import os
+import sys
+
+import torch
+import triton
+import triton.language as tl
+from torch import nn
+
+from normlab.session.releases import provide_liger
+
+WIDTH = 32
+
+
+@triton.jit
+def _double_rows(X, Y, row_stride, WIDTH: tl.constexpr, SIGN: tl.constexpr = 1):
+    offsets = tl.program_id(0) * row_stride + tl.arange(0, WIDTH)
+    tl.store(Y + offsets, SIGN * 2 * tl.load(X + offsets))
+
+
+def _doubled(x, by_default):
+    x = x.contiguous()
+    y = torch.empty_like(x)
+    if by_default:  # torch's analysis fails on an argument that is left to its default
+        _double_rows[(len(x),)](x, y, WIDTH, WIDTH)
+    else:
+        _double_rows[(len(x),)](x, y, WIDTH, WIDTH, 1)
+    return y
+
+
+class _Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, fault):
+        ctx.fault = fault
+        y = _doubled(x, fault == "dropped")
+        return y + 0.05 if fault == "forward" and torch.compiler.is_compiling() else y
+
+    @staticmethod
+    def backward(ctx, dy):
+        dx = _doubled(dy, ctx.fault == "dropped in backward")
+        return 1.05 * dx if ctx.fault == "backward" and torch.compiler.is_compiling() else dx, None
+
+
+class Double(nn.Module):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def forward(self, x):
+        return _Double.apply(x, self.fault) + (torch.empty_like(x) if self.fault == "unwritten" else 0)
+
+
+class DoubleInPlace(nn.Module):
+    """Sound alone. Compiled together with what makes its input, a slice, it is not."""
+
+    def forward(self, x):
+        with torch.no_grad():
+            _double_rows[(len(x),)](x, x, x.stride(0), WIDTH, 1)
+        return x
+
+
+class Block(nn.Module):
+    def __init__(self, fault=None):
+        super().__init__()
+        self.up, self.double, self.down = nn.Linear(WIDTH, WIDTH), Double(fault), nn.Linear(WIDTH, WIDTH)
+        self.in_place = DoubleInPlace() if fault == "surroundings" else None
+
+    def forward(self, x):
+        hidden = self.double(self.up(x))
+        if self.in_place:
+            hidden = hidden + self.in_place((-torch.cat([x, x], 1).detach())[:, :WIDTH]).reshape(-1).view(x.shape)
+        return x + self.down(hidden.tanh())
+
+
+class Stack(nn.Module):
+    def __init__(self, faults):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(faults.get(index)) for index in range(5))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+def _stack(faults):
+    return lambda device: (Stack(faults).to(device), (torch.randn(8, WIDTH, device=device),))
+
+
+sound = _stack({})
+wrong_forward = _stack({2: "forward"})
+wrong_backward = _stack({3: "backward"})
+wrong_with_surroundings = _stack({1: "surroundings"})
+dropped_once = _stack({2: "dropped"})
+dropped_in_backward = _stack({1: "dropped in backward"})
+wrong_everywhere = _stack(dict.fromkeys(range(5), "forward"))
+two_faults = _stack({0: "dropped", 4: "backward"})
+unwritten_in_eager = _stack({3: "unwritten"})
+
+
+class Awkward(nn.Module):
+    """Sound, with keywords, dropout, a tied weight, running statistics, a graph break and a frozen layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(50, WIDTH), nn.Linear(WIDTH, 50, bias=False)
+        self.head.weight = self.embed.weight
+        self.norm, self.drop = nn.BatchNorm1d(WIDTH), nn.Dropout(0.3)
+        self.frozen = nn.Linear(WIDTH, WIDTH).requires_grad_(False)
+
+    def forward(self, *, tokens, labels=None):
+        hidden = self.drop(self.norm(self.embed(tokens)))
+        torch._dynamo.graph_break()
+        logits = self.head(self.frozen(hidden))
+        return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+
+def _transformer(name, device, dtype):
+    import transformers as hf
+
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 128}
+    decoder = sizes | {"vocab_size": 200, "num_key_value_heads": 2}
+    made = {
+        "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**decoder)),
+        "mixtral": lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**decoder, num_local_experts=4)),
+        "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=64, n_layer=2, n_head=4, vocab_size=200)),
+        "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(**sizes, vocab_size=200)),
+        "vit": lambda: hf.ViTForImageClassification(hf.ViTConfig(**sizes, image_size=32, patch_size=8)),
+    }
+    model = made[name]().to(device, dtype).train()
+    if name == "vit":
+        pixels = torch.randn(4, 3, 32, 32, device=device, dtype=dtype)
+        return model, {"pixel_values": pixels, "labels": torch.randint(2, (4,), device=device)}
+    tokens = torch.randint(200, (8, 128) if device.type == "cuda" else (2, 32), device=device)
+    return model, {"input_ids": tokens, "labels": tokens}
+
+
+for _name in ("llama", "mixtral", "gpt2", "bert", "vit"):
+    for _short, _dtype in {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}.items():
+        globals()[f"{_name}_{_short}"] = lambda device, name=_name, dtype=_dtype: _transformer(name, device, dtype)
+
+
+def pretrained_gpt2(device):
+    import transformers as hf
+
+    source = os.environ.get("GPT2_FOLDER", "openai-community/gpt2")
+    text = "A kernel that never runs returns whatever its buffer held, and a test can pass by luck."
+    tokens = hf.AutoTokenizer.from_pretrained(source)(text, return_tensors="pt").input_ids.to(device)
+    return hf.GPT2LMHeadModel.from_pretrained(source).to(device), {"input_ids": tokens, "labels": tokens}
+
+
+def _liger_module(version, name):
+    """Without the package's __init__, which an old release can't run beside a new transformers."""
+    import importlib.util
+
+    for loaded in [each for each in sys.modules if each.startswith("liger_kernel")]:
+        del sys.modules[loaded]
+    sys.path.insert(0, provide_liger(f"liger=={version}", use_installed=False)[1])
+    spec = importlib.util.find_spec("liger_kernel.transformers")
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"liger_kernel.transformers.{name}")
+
+
+def llama_with_liger(device):
+    model, example = _transformer("llama", device, torch.bfloat16)
+    mlp = _liger_module("0.8.7", "swiglu").LigerSwiGLUMLP
+    for layer in model.model.layers:
+        layer.mlp = mlp(model.config).to(device, torch.bfloat16)
+    return model, example
+
+
+def gpt2_with_liger(device):
+    model, example = _transformer("gpt2", device, torch.bfloat16)
+    norm = _liger_module("0.6.2", "layer_norm").LigerLayerNorm
+    for path, module in list(model.named_modules()):
+        if isinstance(module, nn.LayerNorm):
+            model.set_submodule(path, norm(64, eps=1e-5, bias=True).to(device, torch.bfloat16))
+    return model, example

@@ -1,0 +1,171 @@
+"""From a model to the module at fault."""
+
+import json
+
+import pytest
+import torch
+
+import normlab
+from helpers import cli, target
+from normlab import UsageError, plots
+from targets import models
+
+long = pytest.mark.long
+
+
+def audit(name, modes="aot_eager", **options):
+    return normlab.audit(target("models", name), modes=modes, **options)
+
+
+def places(results):
+    return [(finding.kind, finding.modules) for finding in results.faults]
+
+
+def test_a_sound_model_gets_rounding_with_figures():
+    results = audit("sound", "compiled,replay")
+    results.assert_ok()
+    (note,) = results.findings
+    assert note.kind == "rounding" and "times eager's" in note.summary
+    assert len(results.one(mode="replay").gradients) == 20 and "gradients" in repr(results)
+
+
+@pytest.mark.parametrize(("name", "module", "direction"), [("forward", 2, "forward"), ("backward", 3, "backward")])
+def test_a_fault_in_one_block_of_five_is_found_there(name, module, direction, run_script):
+    (finding,) = audit(f"wrong_{name}").faults
+    assert (finding.kind, finding.module, finding.stage) == ("miscompiled", f"blocks.{module}.double", "dynamo")
+    assert f"in its {direction}" in finding.summary and "the model is right again" in finding.summary
+    assert "_double_rows" in finding.summary and "models.py:" in finding.location
+    with pytest.raises(AssertionError, match="from eager"):
+        run_script(finding.script)
+    run_script(finding.script.replace(f"import wrong_{name} as", "import sound as"))
+
+
+@long
+def test_a_fault_that_needs_its_surroundings_belongs_to_the_parent():
+    (finding,) = audit("wrong_with_surroundings", "compiled").faults
+    assert (finding.kind, finding.modules, finding.stage) == ("miscompiled", ("blocks.1",), "inductor")
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "direction"),
+    [("dropped_once", 2, "forward"), pytest.param("dropped_in_backward", 1, "backward", marks=long)],
+)
+def test_launch_evidence_names_the_one_block_that_loses_a_kernel(name, module, direction, run_script):
+    (finding,) = audit(name, "replay").faults
+    assert (finding.kind, finding.modules) == ("kernel-dropped", (f"blocks.{module}.double",))
+    assert f"in its {direction}" in finding.summary and "right again" in finding.summary
+    with pytest.raises(AssertionError):
+        run_script(finding.script)
+
+
+def test_one_cause_in_every_layer_is_one_finding_whose_workaround_works(device):
+    model, example = models.wrong_everywhere(device)
+    (finding,) = normlab.audit(model, example, "dynamo").faults
+    assert finding.modules == tuple(f"blocks.{index}.double" for index in range(5))
+    exec(finding.workaround, {"model": model, "torch": torch})
+    normlab.audit(model, example, "dynamo").assert_ok()
+
+
+@long
+def test_a_second_fault_is_found_behind_the_first():
+    assert places(audit("two_faults", "replay")) == [
+        ("kernel-dropped", ("blocks.0.double",)),
+        ("miscompiled", ("blocks.4.double",)),
+    ]
+
+
+def test_memory_that_eager_leaves_unwritten_is_found():
+    assert places(audit("unwritten_in_eager")) == [("unwritten-memory", ("blocks.3.double",))]
+
+
+def test_check_takes_the_module_and_its_inputs_from_a_finding(run_script):
+    (finding,) = audit("wrong_forward").faults
+    results = normlab.check(finding, modes="eager,dynamo")
+    assert [each.kind for each in results.faults] == ["miscompiled"] and results.call == "blocks.2.double(x)"
+    with pytest.raises(AssertionError, match="RMS error"):
+        run_script(results.faults[0].script)
+    assert not normlab.check(finding, reference=lambda x: 2 * x, modes="eager").faults
+    assert normlab.check(finding, reference=lambda x: 3 * x, modes="eager").faults
+
+
+def test_each_layers_error_shows_the_one_at_fault():
+    errors = normlab.layer_errors(audit("wrong_backward"))
+    assert errors[errors.faulty][["layer", "mode", "pass"]].to_numpy().tolist() == [["blocks.3", "aot_eager", "backward"]]
+    assert len(errors) == 20 and plots.errors_by_depth(errors).png()
+
+
+@pytest.mark.parametrize("autocast", [False, pytest.param(True, marks=long)])
+def test_an_awkward_live_model_passes_and_is_left_as_it_was(device, autocast):
+    model, tokens = models.Awkward().to(device), torch.randint(50, (24,), device=device)
+    model(tokens=tokens, labels=tokens)["loss"].backward()
+    state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    gradient, random_state = model.embed.weight.grad.clone(), torch.get_rng_state()
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        results = normlab.audit(model, {"tokens": tokens, "labels": tokens})
+    results.assert_ok()
+    compiled = results.one(mode="compiled")
+    assert compiled.case.dtype == ("bf16" if autocast else "fp32") and compiled.evidence.graphs > 1
+    assert compiled.gradients == ("embed.weight.grad", "norm.weight.grad", "norm.bias.grad")
+    assert "norm.running_mean" in compiled.having("ok")
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert torch.equal(model.embed.weight.grad, gradient) and torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_any_callable_is_a_model(device):
+    model, (x,) = models.wrong_backward(device)
+    results = normlab.audit(lambda x: model(x).square().mean(), (x,), "dynamo")
+    assert places(results) == [("miscompiled", ("blocks.3.double",))]
+
+
+def test_a_copy_that_cannot_be_widened_is_a_gap(device):
+    def only_fp32(x):
+        assert x.dtype == torch.float32
+        return x.softmax(-1) * (1.001 if torch.compiler.is_compiling() else 1)
+
+    results = normlab.audit(only_fp32, (torch.randn(8, 8, device=device),), "dynamo")
+    assert results.faults[0].module == "" and "a copy in fp64 raised AssertionError" in " ".join(results.gaps)
+
+
+@pytest.mark.parametrize(
+    ("model", "example", "words"),
+    [
+        (torch.nn.Linear(2, 2), None, "there is no example"),
+        (lambda device: 3, None, r"returns \(model, example\)"),
+        (torch.nn.Linear(2, 2), (torch.ones(3),), "does not run in eager: RuntimeError"),
+        (torch.nn.Linear(2, 2), {"tokens": torch.ones(2)}, "does not fit the model"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(model, example, words):
+    with pytest.raises(UsageError, match=words):
+        normlab.audit(model, example)
+
+
+def test_the_command_saves_the_module_and_takes_allow(tmp_path, capsys):
+    arguments = ["audit", target("models", "wrong_forward"), "--modes", "aot_eager", "--json", tmp_path / "out.json"]
+    assert cli(*arguments) == 1 and "Workaround: for m in" in capsys.readouterr().out
+    assert json.loads((tmp_path / "out.json").read_text())["findings"][0]["module"] == "blocks.2.double"
+    assert cli(*arguments, "--allow", "miscompiled") == 0
+
+
+@long
+@pytest.mark.parametrize(
+    ("name", "module", "location"),
+    [
+        ("llama_with_liger", "model.layers.0.mlp", "liger_kernel/ops/swiglu.py:79"),
+        ("gpt2_with_liger", "transformer.h.0.ln_1", "liger_kernel/ops/layer_norm.py:66"),
+    ],
+)
+def test_ligers_dropped_kernels_are_found_in_real_models(name, module, location):
+    (finding,) = audit(name, "compiled,replay").faults
+    assert (finding.kind, finding.module, finding.location) == ("kernel-dropped", module, location)
+    assert len(finding.modules) > 1 and "right again" in finding.summary
+
+
+@long
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+@pytest.mark.parametrize("name", ["llama", "mixtral", "gpt2", "bert", "vit"])
+def test_a_sound_transformer_has_no_fault(name, dtype, device):
+    if device == "cpu" and dtype != "bf16":
+        pytest.skip("a CPU takes about a minute for each")
+    for seed in range(5 if device == "cuda" else 1):
+        audit(f"{name}_{dtype}", "compiled,replay", seed=seed).assert_ok()

@@ -15,6 +15,8 @@ PRIVATE_NAMES = [
     "torch._C:_dynamo.guards._empty_strided_cuda",
     "torch._C:_DisableTorchDispatch",
     "torch._dynamo.device_interface:CpuInterface",
+    "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+    "torch._higher_order_ops.triton_kernel_wrap:KernelSideTable.reset_table",
     "torch._dynamo.output_graph:SubgraphTracer.create_proxy",
     "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function",
     "torch._dynamo.symbolic_convert:_import_module.cache_clear",

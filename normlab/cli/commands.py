@@ -1,10 +1,8 @@
 """What each command does, once its arguments are read. Each gives the exit code."""
 
 import os
-import runpy
 import shlex
 import shutil
-import traceback
 from argparse import Namespace
 from collections import Counter
 from pathlib import Path
@@ -17,10 +15,11 @@ from normlab.core.files import write_whole
 from normlab.core.finding import Finding
 from normlab.publish import batch, data
 from normlab.publish.diff import changes
+from normlab.session import scripts
 from normlab.show import display
 from normlab.show.records import hardware
 from normlab.show.results import Results
-from normlab.studies import checking
+from normlab.studies import checking, watching
 
 MAX_LISTED = 25
 
@@ -123,23 +122,24 @@ def notebooks(arguments: Namespace) -> int:
 
 
 def emulate(arguments: Namespace) -> int:
-    script: Path = arguments.script
-    if not script.is_file():
-        raise UsageError(f"script {script} does not exist")
-    os.environ["TRITON_INTERPRET"] = "0"
-    import torch
-
-    from normlab.worker.internals import compiler, emulation
-
-    if not torch.cuda.is_available():
-        emulation.enable()
-        compiler.configure()
-    try:
-        runpy.run_path(str(script), run_name="__main__")
-    except Exception:
-        traceback.print_exc()
-        return 1
-    return 0
+    run = scripts.run(arguments.script)
+    if run.was_interrupted or run.status < 0:
+        raise UsageError(run.failure)
+    return run.status
 
 
-COMMANDS = {command.__name__: command for command in (check, render, diff, notebooks, emulate)}
+def watch(arguments: Namespace) -> int:
+    _refuse_unwritable(arguments.json)
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if not words:
+        raise UsageError("name a script to watch")
+    results = watching.watch(words[0], words[1:], arguments.mode)
+    if arguments.json:  # first, since whatever read the script's output may have closed the pipe
+        data.write(arguments.json, data.document(results.environment, [results]))
+    print(f"\n{hardware(results.environment)}\n\n{results!r}", flush=True)
+    if results.unchecked:
+        raise UsageError(display.printable(results.unchecked))
+    return 1 if results.faults else 0
+
+
+COMMANDS = {command.__name__: command for command in (check, render, diff, notebooks, emulate, watch)}

@@ -60,6 +60,15 @@ def _parser() -> _Parser:
     check.add_argument("--json", metavar="FILE", type=Path, help="save the measurements and findings")
     check.add_argument("--scripts", metavar="DIR", type=Path, help="save a script that reproduces each fault")
 
+    watch = commands.add_parser(
+        "watch",
+        help="run a script, and report each kernel that the compiler lost",
+        usage="%(prog)s [-h] [--mode MODE] [--json FILE] SCRIPT.py [ARGS ...]",
+    )
+    watch.add_argument("--mode", default="compiled", help="compiled (default) or replay")
+    watch.add_argument("--json", metavar="FILE", type=Path, help="save the findings")
+    watch.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT.py", help="and its own arguments")
+
     render = commands.add_parser("render", help="run a batch of notebooks into a results folder")
     render.add_argument(
         "batch", nargs="?", type=Path, help="a batch file or one notebook; default: the six notebooks"

@@ -55,6 +55,17 @@ class AnalysedLaunch:
 
 
 @dataclass(frozen=True)
+class ProcessEvidence:
+    """What one process of a watched script has compiled so far."""
+
+    analysed: tuple[AnalysedLaunch, ...] = ()
+    failed: tuple[AnalysedLaunch, ...] = ()  # as each was when its analysis failed, even if no graph followed
+    graphs: int = 0
+    emulated: bool = False
+    problem: str = ""  # why the process could not be watched
+
+
+@dataclass(frozen=True)
 class Evidence:
     forward_launches: tuple[str, ...] = ()
     backward_launches: tuple[str, ...] = ()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from normlab.core.cases import Case
 from normlab.core.evidence import AnalysedLaunch, AnalysisFailure, Cause
 from normlab.core.finding import Finding, Kind, listed
 from normlab.core.measurement import Measurement
@@ -75,18 +76,23 @@ def _swallowed(failure: AnalysisFailure) -> str:
     return f"torch's analysis of {failure.kernel} raised {failure.exception} at `{failure.source_line}`"
 
 
-def _dropped_finding(spoiled: list[Pair], launches: list[AnalysedLaunch]) -> Finding:
-    compiled, first, kernels = spoiled[0][0], launches[0], _kernels(launches)
-    summary = f"Eager launches {listed(kernels)}; the program generated in mode {modes_of(spoiled)} does not."
-    if partly := [name for name in kernels if name in compiled.evidence.launches]:
-        summary += f" It keeps another launch of {listed(partly)}."
+def finding_of_drop(launches: list[AnalysedLaunch], summary: str, case: Case, count: int = 1) -> Finding:
+    """For launches with one cause. `summary` says that they were dropped, and what led to it is added."""
+    first = launches[0]
     if first.failure:
         summary += f" Before that, {_swallowed(first.failure)}, and torch only logged it."
     else:
         summary += f" torch's analysis of {first.kernel} missed its write to {listed(first.missed)}."
     kind = dropped_kind(cause_of(launches))
-    finding = Finding.of(kind, summary, compiled.case, first.location, len(spoiled))
-    return replace(finding, stage=first.removed_in)
+    return replace(Finding.of(kind, summary, case, first.location, count), stage=first.removed_in)
+
+
+def _dropped_finding(spoiled: list[Pair], launches: list[AnalysedLaunch]) -> Finding:
+    compiled, kernels = spoiled[0][0], _kernels(launches)
+    summary = f"Eager launches {listed(kernels)}; the program generated in mode {modes_of(spoiled)} does not."
+    if partly := [name for name in kernels if name in compiled.evidence.launches]:
+        summary += f" It keeps another launch of {listed(partly)}."
+    return finding_of_drop(launches, summary, compiled.case, len(spoiled))
 
 
 def kernel_dropped(pairs: list[Pair]) -> list[Finding]:
@@ -95,11 +101,15 @@ def kernel_dropped(pairs: list[Pair]) -> list[Finding]:
     return [_dropped_finding(*group) for group in _by_cause(sightings)]
 
 
-def _failed_finding(spoiled: list[Pair], launches: list[AnalysedLaunch]) -> Finding:
+def finding_of_failure(launches: list[AnalysedLaunch], modes: str, case: Case, count: int = 1) -> Finding:
     failure = next(launch.failure for launch in launches if launch.failure)
-    summary = f"In mode {modes_of(spoiled)}, {_swallowed(failure)}. torch logged it and went on."
+    summary = f"In mode {modes}, {_swallowed(failure)}. torch logged it and went on."
     kind = failed_kind(cause_of(launches))
-    return Finding.of(kind, summary, spoiled[0][0].case, failure.location, len(spoiled))
+    return Finding.of(kind, summary, case, failure.location, count)
+
+
+def _failed_finding(spoiled: list[Pair], launches: list[AnalysedLaunch]) -> Finding:
+    return finding_of_failure(launches, modes_of(spoiled), spoiled[0][0].case, len(spoiled))
 
 
 def analysis_failed(pairs: list[Pair]) -> list[Finding]:

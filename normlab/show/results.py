@@ -114,7 +114,7 @@ class Results:
         problems = [repr(display.finding(finding_record(finding))) for finding in self.faults]
         if not problems and not self._allowed_faults:
             problems = [symptom(each) for each in self if each.faulty]
-        problems += self.unjudged if self.measurements else [self._verdict()]
+        problems += self.unjudged if self.measurements or self.call else [self._verdict()]
         if problems:
             raise AssertionError("\n\n".join(problems))
 

@@ -6,9 +6,11 @@ taken to write is read. Both know the launch by the index of its constant argume
 
 import logging
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from unittest.mock import patch
 
@@ -38,7 +40,9 @@ class _Launch:
 
     call: causes.KernelCall
     taken_to_write: set[str]
-    trace: Any = field(default_factory=CompileContext.current_trace_id)
+    # Not the compile's id, which a reset of Dynamo gives out again.
+    context: CompileContext | None = field(default_factory=CompileContext.try_get)
+    trace: Any = field(default_factory=CompileContext.current_trace_id)  # it numbers the attempt
     failure: AnalysisFailure | None = None
     cause: Cause | None = None
     traced: bool = False  # AOTAutograd also runs the code once without making a graph
@@ -53,10 +57,14 @@ class _Launch:
             return None if self.generated else "inductor"
         return None if self.kept_by_aot else "aot_eager"
 
+    @cached_property
+    def definition(self) -> str:
+        return causes.source_line(self.call.kernel)[0]
+
     def as_evidence(self) -> AnalysedLaunch:
         return AnalysedLaunch(
             kernel=self.call.kernel.fn.__name__,
-            definition=causes.source_line(self.call.kernel)[0],
+            definition=self.definition,
             writes=tuple(sorted(self.call.written)),
             taken_to_write=tuple(sorted(self.taken_to_write)),
             needed=self.needed,
@@ -70,14 +78,23 @@ class _Launch:
 @dataclass
 class Analyses:
     lowered: list[str] = field(default_factory=list)  # the kernels that reached Inductor
+    on_change: Callable[[], None] = lambda: None
     _launches: dict[int, _Launch] = field(default_factory=dict)
+    _earlier: dict[AnalysedLaunch, None] = field(default_factory=dict)  # from before a reset of Dynamo
+    failed: dict[AnalysedLaunch, None] = field(default_factory=dict)  # even if no graph came of it
 
     def launches(self) -> tuple[AnalysedLaunch, ...]:
         """Dynamo may abandon a traced graph and try again. Only its last attempt counts."""
-        traced = [launch for launch in self._launches.values() if launch.traced or launch.scheduled]
-        last = {launch.trace.compile_id: launch.trace for launch in traced if launch.trace}
-        final = [launch for launch in traced if not launch.trace or launch.trace in last.values()]
-        return tuple(launch.as_evidence() for launch in final)
+        traced = [launch for launch in list(self._launches.values()) if launch.traced or launch.scheduled]
+        last = {launch.context: launch.trace for launch in traced}
+        final = [launch for launch in traced if launch.trace == last[launch.context]]
+        return (*self._earlier, *(launch.as_evidence() for launch in final))
+
+    def release_indices(self) -> None:
+        """A reset of Dynamo may number launches from 0 again."""
+        self._earlier = dict.fromkeys(self.launches())
+        self._launches = {}
+        self.lowered = list(dict.fromkeys(self.lowered))
 
     def add_analysis(
         self, index: int, call: causes.KernelCall, written: set[str], errors: list[tuple[Any, str]]
@@ -88,6 +105,8 @@ class Analyses:
             error, log_line = errors[0]
             launch.failure = causes.describe(call.kernel, error, log_line)
             launch.cause = causes.cause_of_failure(call, error, launch.failure)
+            self.failed[launch.as_evidence()] = None
+            self.on_change()
         if not launch.cause and (missed := launch.call.written - written):
             launch.cause = causes.cause_of_miss(launch.call, missed)
 
@@ -106,6 +125,7 @@ class Analyses:
             launch.traced = True
             launch.needed |= node in needed
             launch.kept_by_aot |= node in kept
+        self.on_change()
 
     def add_scheduled_graph(self, graph: Any) -> None:
         for operation in graph.operations:
@@ -114,6 +134,7 @@ class Analyses:
                 launch.scheduled = True
                 launch.needed |= not launch.traced  # with no graph to go by
                 launch.generated |= operation.get_operation_name() not in graph.removed_operations
+        self.on_change()
 
 
 def _kernel_call(kernel: Any, arguments: dict[str, Any], descriptors: dict[str, Any]) -> causes.KernelCall:
@@ -142,13 +163,15 @@ def installed_fallback() -> str:
 def _watching_analyses(analyses: Analyses) -> Iterator[None]:
     analyse, look_up = getattr(triton_kernel_wrap, ANALYSIS), triton_kernel_wrap.get_mutated_tensors
     looked_up: list[int] = []
+    one_at_a_time = threading.RLock()  # a backward may compile in one thread while another thread compiles
 
     def look_up_and_note(kernel_idx: int, constant_args_idx: int, *rest: Any) -> Any:
-        looked_up.append(constant_args_idx)
-        try:
-            return look_up(kernel_idx, constant_args_idx, *rest)
-        finally:
-            looked_up.pop()
+        with one_at_a_time:
+            looked_up.append(constant_args_idx)
+            try:
+                return look_up(kernel_idx, constant_args_idx, *rest)
+            finally:
+                looked_up.pop()
 
     def analyse_and_note(kernel: Any, arguments: dict[str, Any], descriptors: dict[str, Any]) -> Any:
         errors = []
@@ -158,12 +181,11 @@ def _watching_analyses(analyses: Analyses) -> Iterator[None]:
                 errors.append((sys.exception(), message))
 
         # Not a filter on the log: a target that silences the log must not hide the failure.
-        with patch.object(triton_kernel_wrap.log, "warning", note_error):
+        with one_at_a_time, patch.object(triton_kernel_wrap.log, "warning", note_error):
             result = analyse(kernel, arguments, descriptors)
+            index = looked_up[-1] if looked_up else None
         call = _kernel_call(kernel, arguments, descriptors)
-        if looked_up:
-            index = looked_up[-1]
-        else:
+        if index is None:
             index = _index_of(V.graph.current_node)
             analyses.lowered.append(call.kernel.fn.__name__)
         analyses.add_analysis(index, call, _written(result), errors)
@@ -181,6 +203,11 @@ def watching(fallback: str | None) -> Iterator[Analyses]:
     """`fallback` is "old" or "new" for a replay, or None for torch as installed."""
     analyses = Analyses()
     trace, eliminate = proxy_tensor.dispatch_trace, Scheduler.dead_node_elimination
+    reset_table = triton_kernel_wrap.KernelSideTable.reset_table
+
+    def note_and_reset(table: Any) -> None:
+        analyses.release_indices()
+        reset_table(table)
 
     def trace_and_note(*args: Any, **kwargs: Any) -> Any:
         module = trace(*args, **kwargs)
@@ -197,4 +224,5 @@ def watching(fallback: str | None) -> Iterator[Analyses]:
         stack.enter_context(_watching_analyses(analyses))
         stack.enter_context(replaced(proxy_tensor, "dispatch_trace", trace_and_note))
         stack.enter_context(replaced(Scheduler, "dead_node_elimination", eliminate_and_note))
+        stack.enter_context(replaced(triton_kernel_wrap.KernelSideTable, "reset_table", note_and_reset))
         yield analyses

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 import torch._inductor.config
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import _import_module
 from torch._dynamo.utils import counters
 from torch._inductor.codecache import PyCodeCache
@@ -45,8 +47,40 @@ def configure() -> None:
     """Once per worker. A cached graph would skip the analysis under study."""
     torch._inductor.config.fx_graph_cache = False
     torch._functorch.config.enable_autograd_cache = False
+    economise()
+
+
+def economise() -> None:
     torch._inductor.config.compile_threads = 1  # each compile process would hold a copy of torch
     torch._inductor.config.cpp.vec_isa_ok = True  # saves a trial build per instruction set
+
+
+def _force(config: Any, name: str, value: Any) -> None:
+    """It holds in every thread, whatever is assigned later. An older torch may lack the setting."""
+    if name in config._config:
+        config._config[name].env_value_force = value
+
+
+def miss_earlier_caches() -> None:
+    """For code that may use the caches itself. They still work, under keys that no other run has.
+
+    So nothing is read that skips the analysis, and no other run can read what a replay has miscompiled.
+    """
+    _force(torch.compiler.config, "cache_key_tag", f"normlab-{uuid.uuid4().hex}")
+    _force(torch._dynamo.config, "caching_precompile", False)  # its keys have no tag
+
+
+@contextmanager
+def noting_graphs(note: Callable[[], None]) -> Iterator[None]:
+    """Calls `note` for each graph that Dynamo hands to a backend."""
+    hand_over = OutputGraph.call_user_compiler
+
+    def note_and_hand_over(*args: Any, **kwargs: Any) -> Any:
+        note()
+        return hand_over(*args, **kwargs)
+
+    with replaced(OutputGraph, "call_user_compiler", note_and_hand_over):
+        yield
 
 
 def _reset_dynamo() -> None:

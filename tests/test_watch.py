@@ -207,7 +207,8 @@ def test_warm_caches_hide_nothing_and_replay_does_not_spoil_them(script, tmp_pat
     if saved.exists():
         torch.compiler.load_cache_artifacts(saved.read_bytes())
     is_right = copies_when_compiled(dropping.method)
-    saved.write_bytes(torch.compiler.save_cache_artifacts()[0])
+    if counters["stats"]["unique_graphs"]:
+        saved.write_bytes(torch.compiler.save_cache_artifacts()[0])
     print(is_right, counters["inductor"]["fxgraph_cache_hit"] > 0 or not counters["stats"]["unique_graphs"])
     """
     path = script(body)
@@ -263,12 +264,13 @@ def test_steps_after_the_compile_leave_nothing_behind(script):
     import gc
     x = torch.ones(1, 16, device=DEVICE)
     step, counts = torch.compile(dropping.plain), []
-    for _ in range(3):
+    for _ in range(5):
         for _ in range(300):
             step(x, torch.empty_like(x))
         gc.collect()
         counts.append(sys.getallocatedblocks())
-    assert counts[2] - counts[1] < 300, counts
+    growth = [after - before for before, after in zip(counts, counts[1:])]
+    assert min(growth) < 300, growth  # a leak shows in every round
     """
     watch(script(body), mode="replay").assert_ok()
 

@@ -29,10 +29,16 @@ def test_a_sound_model_gets_rounding_with_figures():
     assert len(results.one(mode="replay").gradients) == 20 and "gradients" in repr(results)
 
 
-@pytest.mark.parametrize(("name", "module", "direction"), [("forward", 2, "forward"), ("backward", 3, "backward")])
+@pytest.mark.parametrize(
+    ("name", "module", "direction"), [("forward", 2, "forward"), ("backward", 3, "backward")]
+)
 def test_a_fault_in_one_block_of_five_is_found_there(name, module, direction, run_script):
     (finding,) = audit(f"wrong_{name}").faults
-    assert (finding.kind, finding.module, finding.stage) == ("miscompiled", f"blocks.{module}.double", "dynamo")
+    assert (finding.kind, finding.module, finding.stage) == (
+        "miscompiled",
+        f"blocks.{module}.twice",
+        "dynamo",
+    )
     assert f"in its {direction}" in finding.summary and "the model is right again" in finding.summary
     assert "_double_rows" in finding.summary and "models.py:" in finding.location
     with pytest.raises(AssertionError, match="from eager"):
@@ -52,7 +58,7 @@ def test_a_fault_that_needs_its_surroundings_belongs_to_the_parent():
 )
 def test_launch_evidence_names_the_one_block_that_loses_a_kernel(name, module, direction, run_script):
     (finding,) = audit(name, "replay").faults
-    assert (finding.kind, finding.modules) == ("kernel-dropped", (f"blocks.{module}.double",))
+    assert (finding.kind, finding.modules) == ("kernel-dropped", (f"blocks.{module}.twice",))
     assert f"in its {direction}" in finding.summary and "right again" in finding.summary
     with pytest.raises(AssertionError):
         run_script(finding.script)
@@ -61,7 +67,7 @@ def test_launch_evidence_names_the_one_block_that_loses_a_kernel(name, module, d
 def test_one_cause_in_every_layer_is_one_finding_whose_workaround_works(device):
     model, example = models.wrong_everywhere(device)
     (finding,) = normlab.audit(model, example, "dynamo").faults
-    assert finding.modules == tuple(f"blocks.{index}.double" for index in range(5))
+    assert finding.modules == tuple(f"blocks.{index}.twice" for index in range(5))
     exec(finding.workaround, {"model": model, "torch": torch})
     normlab.audit(model, example, "dynamo").assert_ok()
 
@@ -69,19 +75,19 @@ def test_one_cause_in_every_layer_is_one_finding_whose_workaround_works(device):
 @long
 def test_a_second_fault_is_found_behind_the_first():
     assert places(audit("two_faults", "replay")) == [
-        ("kernel-dropped", ("blocks.0.double",)),
-        ("miscompiled", ("blocks.4.double",)),
+        ("kernel-dropped", ("blocks.0.twice",)),
+        ("miscompiled", ("blocks.4.twice",)),
     ]
 
 
 def test_memory_that_eager_leaves_unwritten_is_found():
-    assert places(audit("unwritten_in_eager")) == [("unwritten-memory", ("blocks.3.double",))]
+    assert places(audit("unwritten_in_eager")) == [("unwritten-memory", ("blocks.3.twice",))]
 
 
 def test_check_takes_the_module_and_its_inputs_from_a_finding(run_script):
     (finding,) = audit("wrong_forward").faults
     results = normlab.check(finding, modes="eager,dynamo")
-    assert [each.kind for each in results.faults] == ["miscompiled"] and results.call == "blocks.2.double(x)"
+    assert [each.kind for each in results.faults] == ["miscompiled"] and results.call == "blocks.2.twice(x)"
     with pytest.raises(AssertionError, match="RMS error"):
         run_script(results.faults[0].script)
     assert not normlab.check(finding, reference=lambda x: 2 * x, modes="eager").faults
@@ -90,7 +96,9 @@ def test_check_takes_the_module_and_its_inputs_from_a_finding(run_script):
 
 def test_each_layers_error_shows_the_one_at_fault():
     errors = normlab.layer_errors(audit("wrong_backward"))
-    assert errors[errors.faulty][["layer", "mode", "pass"]].to_numpy().tolist() == [["blocks.3", "aot_eager", "backward"]]
+    assert errors[errors.faulty][["layer", "mode", "pass"]].to_numpy().tolist() == [
+        ["blocks.3", "aot_eager", "backward"]
+    ]
     assert len(errors) == 20 and plots.errors_by_depth(errors).png()
 
 
@@ -114,7 +122,7 @@ def test_an_awkward_live_model_passes_and_is_left_as_it_was(device, autocast):
 def test_any_callable_is_a_model(device):
     model, (x,) = models.wrong_backward(device)
     results = normlab.audit(lambda x: model(x).square().mean(), (x,), "dynamo")
-    assert places(results) == [("miscompiled", ("blocks.3.double",))]
+    assert places(results) == [("miscompiled", ("blocks.3.twice",))]
 
 
 def test_a_copy_that_cannot_be_widened_is_a_gap(device):
@@ -141,9 +149,16 @@ def test_bad_input_is_refused_with_its_cause(model, example, words):
 
 
 def test_the_command_saves_the_module_and_takes_allow(tmp_path, capsys):
-    arguments = ["audit", target("models", "wrong_forward"), "--modes", "aot_eager", "--json", tmp_path / "out.json"]
+    arguments = [
+        "audit",
+        target("models", "wrong_forward"),
+        "--modes",
+        "aot_eager",
+        "--json",
+        tmp_path / "out.json",
+    ]
     assert cli(*arguments) == 1 and "Workaround: for m in" in capsys.readouterr().out
-    assert json.loads((tmp_path / "out.json").read_text())["findings"][0]["module"] == "blocks.2.double"
+    assert json.loads((tmp_path / "out.json").read_text())["findings"][0]["module"] == "blocks.2.twice"
     assert cli(*arguments, "--allow", "miscompiled") == 0
 
 

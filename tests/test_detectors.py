@@ -78,12 +78,22 @@ def test_another_convention_hides_no_second_fault():
     assert kinds(check("two_faults")) == ["other-convention", "strides-ignored"]
 
 
-@pytest.mark.parametrize("seeds", [1, pytest.param(20, marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [1, pytest.param(20, marks=[pytest.mark.long, pytest.mark.gpu])])
 @pytest.mark.parametrize(("correct", "op"), CORRECT, ids=lambda value: value.rpartition(":")[2])
 def test_a_correct_kernel_gets_no_fault(correct, op, seeds):
     for seed in range(seeds):
         results = normlab.check(correct, op, shape=SMALL, modes="eager", seed=seed)
         assert not results.findings and all("y" in seen.having("ok") for seen in results), f"seed {seed}"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("correct", "op"), CORRECT[1:], ids=lambda value: value.rpartition(":")[2])
+def test_no_probe_is_wrong_on_other_seeds(correct, op):
+    probes = [each.case for each in normlab.check(correct, op, shape=SMALL, modes="eager").probes]
+    again = normlab.judge(
+        case.but(seed=seed) for seed in range(3) for case in probes if case.elements < 2**13
+    )
+    assert [str(each.case) for each in again if each.faulty] == []
 
 
 def test_a_kernel_without_backward_compiles_too():

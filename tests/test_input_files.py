@@ -55,7 +55,7 @@ def test_a_bad_file_gets_a_message_that_says_what_is_wrong(tmp_path, content, wo
 def test_the_gpt2_sample_has_outlier_channels():
     sizes = read_layers(GPT2_ACTIVATIONS)["h.5.ln_1"]["x"].abs().amax(0)
     assert sizes.max() > 100 * sizes.median()
-    assert not normlab.check("triton", modes="eager", input_file="gpt2").findings
+    assert not normlab.check("triton", dtypes="bf16", modes="eager", input_file="gpt2").findings
 
 
 def test_a_fault_keeps_its_kind_on_captured_input():

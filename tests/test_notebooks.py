@@ -106,6 +106,7 @@ def test_the_notebooks_reach_their_findings(rendered, device):
     assert list(mine.kind) == ["padding-in-variance", "cancellation"]
 
 
+@pytest.mark.long
 def test_the_notebooks_bear_targets_that_raise_repeat_or_do_not_compile(tmp_path):
     (tmp_path / "awkward.yaml").write_text(AWKWARD_BATCH % {"raises": target("hostile", "raises")})
     assert cli("render", tmp_path / "awkward.yaml", "--out", tmp_path / "out") == 0
@@ -121,15 +122,37 @@ def test_the_notebooks_bear_targets_that_raise_repeat_or_do_not_compile(tmp_path
 def test_the_model_notebook_goes_from_nan_to_the_cast_and_a_workaround(tmp_path):
     assert cli("render", "--only", "07", "-p", "liger", "0.8.7", "--out", tmp_path) == 0
     told = conclusions(tmp_path, "07_your_model")
-    assert "kernel-dropped at liger_kernel/ops/swiglu.py:79. The first module at fault is layers.0.mlp" in told
+    assert (
+        "kernel-dropped at liger_kernel/ops/swiglu.py:79. The first module at fault is layers.0.mlp" in told
+    )
     assert "With the workaround: No fault was found" in told and (tmp_path / "07_your_model.png").exists()
 
 
 @pytest.mark.long
 def test_the_kernel_notebook_takes_a_reference(tmp_path):
-    code = {"target": "residual_added_too_early", "reference": "residual_reference", "example": "residual_example"}
+    code = {
+        "target": "residual_added_too_early",
+        "reference": "residual_reference",
+        "example": "residual_example",
+    }
     given = [word for role, name in code.items() for word in ("-p", role, target("ops", name))]
-    assert cli("render", "--only", "06", *given, "-p", "modes", "eager", "-p", "specimens", "none", "--out", tmp_path) == 0
+    assert (
+        cli(
+            "render",
+            "--only",
+            "06",
+            *given,
+            "-p",
+            "modes",
+            "eager",
+            "-p",
+            "specimens",
+            "none",
+            "--out",
+            tmp_path,
+        )
+        == 0
+    )
     assert "gradient-formula" in conclusions(tmp_path, "06_your_kernel")
     assert "x.grad" in (tmp_path / "index.html").read_text()
 

@@ -120,6 +120,7 @@ def test_liger_0_5_3_counts_its_padding(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_liger_0_6_5_keeps_its_statistics_in_16_bits():
     old, new = normlab.judge(
         normlab.cases("liger==0.6.5,liger==0.8.7", "eager", "fp16", "32,768", [Recipe(mean=100)])
@@ -136,6 +137,7 @@ def test_liger_0_5_4_without_a_gpu_gives_a_row_that_says_so(device):
     assert bool(seen.having("raised")) == (device == "cpu")
 
 
+@pytest.mark.long
 def test_ligers_rms_norm_writes_over_dy():
     results = normlab.check("liger==0.8.7", "rms_norm", "bf16", SMALL, "eager")
     assert kinds(results) == ["input-overwritten"] and "changed dy" in results.faults[0].summary

@@ -11,8 +11,16 @@ from normlab.core.finding import FAULT_KINDS
 from normlab.diagnose.detectors import detectors_for
 
 NOTES = ("rounding", "scalar-widened", "refused")
+ON_A_GPU = ("index-overflow", "stream-ignored")
+QUICK = (
+    "kernel-dropped",
+    "padding-in-variance",
+    "shared-state",
+)  # test_detectors.py has every kind, in torch
 FAULTS = [
-    pytest.param(kind, marks=[pytest.mark.gpu] * (kind in ("index-overflow", "stream-ignored")))
+    pytest.param(
+        kind, marks=[pytest.mark.gpu] * (kind in ON_A_GPU) + [pytest.mark.long] * (kind not in QUICK)
+    )
     for kind in SPECIMENS
     if kind not in ("sound", "out-of-bounds", *NOTES)
 ]
@@ -50,6 +58,7 @@ def test_a_script_needs_no_help_from_normlab(tmp_path):
     assert done.returncode == 1 and "y: the RMS error is" in done.stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", NOTES)
 def test_a_note_is_no_fault(kind):
     results = check(kind)

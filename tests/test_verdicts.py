@@ -222,6 +222,6 @@ def test_diff_fails_on_rows_that_vanish_and_refuses_where_none_match(tmp_path, c
 def test_several_workers_find_the_same(monkeypatch):
     monkeypatch.setenv("NORMLAB_WORKERS", "2")
     monkeypatch.setattr("normlab.session.pool.PATIENCE_SECONDS", 0)
-    results = normlab.check(layernorm_specimens.target("shared-state"), shape=SMALL, modes="eager", seed=7)
+    results = normlab.check(target("faulty", "shared_state_one_output"), shape=SMALL, modes="eager", seed=7)
     assert kinds(results) == ["shared-state"] and len(shared_session()._pool._workers) == 2
     shared_session().close()

@@ -19,7 +19,7 @@ from normlab.session import scripts
 from normlab.show import display
 from normlab.show.records import hardware
 from normlab.show.results import Results
-from normlab.studies import checking, watching
+from normlab.studies import auditing, checking, watching
 
 MAX_LISTED = 25
 
@@ -40,9 +40,10 @@ def _save_scripts(faults: list[Finding], folder: Path) -> None:
 
 
 def _exit_code(results: Results, strict: bool) -> int:
-    # A target that only ever raised has no result to be wrong about.
-    has_wrong_result = any(finding.kind != "target-error" for finding in results.faults)
-    if results.unchecked and not (has_wrong_result and any(each.ran for each in results)):
+    # A target that only ever raised or crashed has no result to be wrong about, unless it was caught straying.
+    kinds = {finding.kind for finding in results.faults} - {"target-error"}
+    is_convicted = "out-of-bounds" in kinds or (kinds and any(each.ran for each in results))
+    if results.unchecked and not is_convicted:
         raise UsageError(display.printable(results.unchecked))
     if results.faults:
         return 1
@@ -51,12 +52,11 @@ def _exit_code(results: Results, strict: bool) -> int:
     return 0
 
 
-def check(arguments: Namespace) -> int:
-    _refuse_unwritable(arguments.json)
-    names = ["op", "dtypes", "shape", "modes", "eps", "seed", "layer", "huge", "timeout", "backward"]
-    names += ["reference", "example", "allow", "parameter_dtype", "autocast"]
-    options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
-    results = checking.check(arguments.target, input_file=arguments.input, **options)
+def _given(arguments: Namespace, names: list[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def _report(results: Results, arguments: Namespace) -> None:
     print(f"{hardware(results.environment)}\n\n{results!r}")
     if arguments.json:
         data.write(arguments.json, data.document(results.environment, [results]))
@@ -64,7 +64,24 @@ def check(arguments: Namespace) -> int:
         _save_scripts(results.faults, arguments.scripts)
     elif any(finding.script for finding in results.faults):
         print("Add --scripts DIR to save a script that reproduces each fault.")
+
+
+def check(arguments: Namespace) -> int:
+    _refuse_unwritable(arguments.json)
+    names = ["op", "dtypes", "shape", "modes", "eps", "seed", "layer", "huge", "timeout", "backward"]
+    names += ["reference", "example", "allow", "parameter_dtype", "autocast"]
+    results = checking.check(arguments.target, input_file=arguments.input, **_given(arguments, names))
+    _report(results, arguments)
     return _exit_code(results, strict=arguments.strict or bool(arguments.reference))
+
+
+def audit(arguments: Namespace) -> int:
+    _refuse_unwritable(arguments.json)
+    results = auditing.audit(
+        arguments.model, **_given(arguments, ["modes", "backward", "allow", "seed", "timeout"])
+    )
+    _report(results, arguments)
+    return _exit_code(results, strict=True)
 
 
 def _status(record: dict[str, Any]) -> str:
@@ -142,4 +159,4 @@ def watch(arguments: Namespace) -> int:
     return 1 if results.faults else 0
 
 
-COMMANDS = {command.__name__: command for command in (check, render, diff, notebooks, emulate, watch)}
+COMMANDS = {command.__name__: command for command in (check, audit, render, diff, notebooks, emulate, watch)}

@@ -20,6 +20,16 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}; {' '.join(self.format_usage().split())}")
 
 
+def _add_reporting(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--allow", metavar="KIND,...", action="append", help="kinds of fault that count as notes"
+    )
+    command.add_argument("--json", metavar="FILE", type=Path, help="save the measurements and findings")
+    command.add_argument(
+        "--scripts", metavar="DIR", type=Path, help="save a script that reproduces each fault"
+    )
+
+
 def _parser() -> _Parser:
     parser = _Parser(prog="normlab", description="Did torch.compile change a kernel's result, and why?")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -52,13 +62,19 @@ def _parser() -> _Parser:
         "--timeout", default=DEFAULT_TIMEOUT, help="seconds for each case; default: %(default)s"
     )
     check.add_argument(
-        "--allow", metavar="KIND,...", action="append", help="kinds of fault that count as notes"
-    )
-    check.add_argument(
         "--strict", action="store_true", help="exit 2 if a requested mode, dtype or gradient goes unjudged"
     )
-    check.add_argument("--json", metavar="FILE", type=Path, help="save the measurements and findings")
-    check.add_argument("--scripts", metavar="DIR", type=Path, help="save a script that reproduces each fault")
+    _add_reporting(check)
+
+    audit = commands.add_parser("audit", help="judge a compiled model, and name the module at fault")
+    audit.add_argument(
+        "model", metavar="FILE.py:NAME", help="a function of the device that returns (model, example)"
+    )
+    audit.add_argument("--modes", help="as for check; default: compiled,replay")
+    audit.add_argument("--forward-only", dest="backward", action="store_false", help="judge no gradient")
+    audit.add_argument("--seed", help="default: 42")
+    audit.add_argument("--timeout", help="seconds for each compile and its runs; default: 1800")
+    _add_reporting(audit)
 
     watch = commands.add_parser(
         "watch",
@@ -71,7 +87,7 @@ def _parser() -> _Parser:
 
     render = commands.add_parser("render", help="run a batch of notebooks into a results folder")
     render.add_argument(
-        "batch", nargs="?", type=Path, help="a batch file or one notebook; default: the six notebooks"
+        "batch", nargs="?", type=Path, help="a batch file or one notebook; default: normlab's own notebooks"
     )
     render.add_argument("--out", metavar="DIR", type=Path, help="default: results/<device>-torch<version>")
     render.add_argument(

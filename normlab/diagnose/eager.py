@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from normlab.core.cases import Case, shape_text
 from normlab.core.errors import JobFailed
 from normlab.core.finding import Finding, Kind, symptom
-from normlab.core.measurement import Measurement
+from normlab.core.measurement import Comparison, Measurement
 from normlab.diagnose.detector import Detector, Explanation
 from normlab.diagnose.detectors import detectors_for
 from normlab.diagnose.raising import printed_by
-from normlab.diagnose.trials import Trials, is_clear
+from normlab.diagnose.trials import CURED_BY, Trials, is_clear
 
 UNEXPLAINED = Kind(
     "unexplained",
@@ -50,9 +50,37 @@ def _clue(failure: Measurement, trials: Trials) -> Explanation | None:
 _LAST_RESORT = Detector(UNEXPLAINED, _clue)
 
 
+def _relative_error(tensor: Comparison) -> float:
+    if tensor.nan or tensor.inf or tensor.error_rms is None:
+        return float("inf")
+    return tensor.error_rms / (tensor.true_rms or 1.0)
+
+
+def _repeats(failure: Measurement, plain: Measurement) -> bool:
+    """Whether the fault on plain input is enough to account for this failure.
+
+    Experiments on it would mislead: one near its limit is cured by any change, and one far past it by none.
+    """
+    if failure.case == plain.case or not failure.faulty or not set(failure.faulty) <= set(plain.faulty):
+        return False
+    errors = [
+        (_relative_error(failure.tensors[name]), _relative_error(plain.tensors[name]))
+        for name in failure.faulty
+    ]
+    is_same_verdict = all(
+        failure.tensors[name].verdict == plain.tensors[name].verdict for name in failure.faulty
+    )
+    return is_same_verdict and (
+        not is_clear(failure) or all(own <= CURED_BY * usual for own, usual in errors)
+    )
+
+
 def _attribute(failure: Measurement, trials: Trials) -> Sighting | None:
     if not failure.faulty and not failure.having("raised"):
         return None
+    plain = trials.run(trials.base)
+    if _repeats(failure, plain):
+        return _attribute(plain, trials)
     for detector in (*detectors_for(trials.profile.detectors), _LAST_RESORT):
         try:
             explanation = detector.explain(failure, trials)

@@ -12,7 +12,7 @@ from normlab.core.profile import Profile
 from normlab.diagnose import compiling, dropped, eager, gaps, miscompiled, raising
 from normlab.diagnose.detectors import detectors_for
 from normlab.diagnose.dropped import Pair
-from normlab.diagnose.general import gradient_missing
+from normlab.diagnose.general import gradient_missing, out_of_bounds
 from normlab.diagnose.norm import convention
 from normlab.diagnose.script import reproducer
 from normlab.diagnose.trials import Trials
@@ -64,6 +64,18 @@ def _without_eager_result(measurements: list[Measurement]) -> list[Finding]:
     ]
     in_eager = [each for each in measurements if each.case.mode == "eager"]
     return findings + raising.raised_findings(in_eager, raising.eager_kind)
+
+
+def _strays_behind(crashes: list[Measurement], session: Session) -> list[Finding]:
+    """A target that crashes on every case may do so by leaving its tensors."""
+    checked = [session.measure(each.case.but(bounds_checked=True)) for each in crashes[:1]]
+    return [
+        Finding.of(
+            out_of_bounds.KIND, f"{symptom(crashes[0])} {stray.text}", each.case, stray.location, len(crashes)
+        )
+        for each in checked
+        if (stray := out_of_bounds.observe(each))
+    ]
 
 
 def _eager_probes(trials: Trials) -> list[Measurement]:
@@ -129,6 +141,10 @@ def _probe_and_explain(requested: list[Case], trials: Trials, allowed: tuple[str
         spoiled = sum(bool(session.measure(case).faulty) for case in requested if case.mode == "eager")
         findings += convention.settle(trials, spoiled)
     findings += gradient_missing.settle(trials)
+    if trials.base.formula and convention.KIND.name not in allowed:
+        # Where that formula is a slip, the gradients seldom follow it. Where it is meant, they must.
+        runs = map(trials.run, convention.probes(trials))
+        trials.settled.update(name for run in list(runs) for name in run.faulty if name in run.gradients)
 
     # From here on, a target that follows another formula is judged by that one.
     requested = [case.but(formula=trials.base.formula) for case in requested]
@@ -137,10 +153,7 @@ def _probe_and_explain(requested: list[Case], trials: Trials, allowed: tuple[str
     measured = [trials.unsettled(each) for each in probes] + [trials.run(case) for case in eager_cases]
     sightings = [each for measurement in measured for each in eager.sightings_in(measurement, trials)]
     spoiled_by = eager.spoiled_on_plain_input(sightings, trials)
-    accounted = set(spoiled_by)
-    if trials.base.formula and convention.KIND.name not in allowed:
-        accounted |= set(trials.run(trials.base).gradients)  # they seldom follow a formula that was not meant
-    findings += eager.eager_findings(sightings, accounted, trials)
+    findings += eager.eager_findings(sightings, set(spoiled_by), trials)
     explained = {each.measurement.case for each in sightings if each.explains_result}
     findings += raising.raised_findings(
         [each for each in measured if each.case not in explained], raising.eager_kind
@@ -201,7 +214,10 @@ def investigate(
             f"called as a norm, it raised {in_eager[0].first.detail}; if it is none, {USE_A_REFERENCE}"
         )
     if profile is None or not working:
-        found = Investigation(_without_eager_result(in_eager + session.measure_all(cases, True, on_run)))
+        strays = _strays_behind([each for each in in_eager if each.having("crashed")], session)
+        found = Investigation(
+            strays or _without_eager_result(in_eager + session.measure_all(cases, True, on_run))
+        )
     else:
         dtypes = tuple(
             dict.fromkeys(case.dtype for case in working if case.input.item == working[0].input.item)

@@ -14,6 +14,7 @@ _PLAIN_INPUTS = (str(Recipe()), str(Recipe(unit_parameters=True)), "example")
 def _cell(rows: pd.DataFrame) -> str:
     """Each tensor under its worst verdict. A bare ok covers the gradients too."""
     worst = rows.groupby("tensor", sort=False)["verdict"].agg(lambda verdicts: max(verdicts, key=_gravity))
+    worst = worst.sort_index(key=lambda names: ~names.isin(("y", "output")), kind="stable")
     if set(worst) == {"ok"} and len(worst) > 1:
         return "ok"
     return "; ".join(

@@ -14,7 +14,7 @@ from normlab.studies.version_map import chosen_releases
 
 
 def _targets(parameters: dict[str, Any]) -> list[str]:
-    named = [parameters.get(name) for name in ("target", "targets", "reference", "example")]
+    named = [parameters.get(name) for name in ("target", "targets", "reference", "example", "model_file")]
     named += [
         f"liger=={parameters[name]}" for name in ("liger_version", "fixed_version") if parameters.get(name)
     ]
@@ -24,7 +24,7 @@ def _targets(parameters: dict[str, Any]) -> list[str]:
 
 def _scanned_releases(parameters: dict[str, Any]) -> list[str]:
     """What `all`, `newest` and 2.9 mean changes whenever a release comes out."""
-    ligers = parameters.get("liger_versions")
+    ligers = parameters.get("liger_versions") or parameters.get("liger")
     torches = parse("torch_versions", parameters.get("torch_versions"))
     return [*chosen_releases(parse("liger_versions", ligers) if ligers else ()), *map(exact_release, torches)]
 

@@ -129,13 +129,15 @@ class Results:
         if self.call is not None:
             ran = sum(each.ran for each in self.probes)
             verdict = self.unchecked if self.faults else self._verdict()
-            title = f"{verdict} {ran} probes ran as well. This was left out:".strip()
-            parts.append(display.bullets(title, self.gaps) if ran else display.paragraph(verdict))
+            title = " ".join(
+                filter(None, [verdict, f"{ran} probes ran as well." * bool(ran), "This was left out:"])
+            )
+            parts.append(display.paragraph(verdict) if self.unchecked else display.bullets(title, self.gaps))
         return display.joined(parts)
 
     def _shown(self) -> display.Shown:
         legend = display.paragraph(
-            "In brackets is the error ratio against float64, where 1 is the best possible."
+            "In brackets is the error ratio against the truth, where 1 is the best possible."
         )
         call = [display.paragraph(f"Called as {self.call}.")] if self.call else []
         return display.joined([*call, self.verdicts(), legend, self.explanation()])

@@ -63,13 +63,15 @@ class DoubleInPlace(nn.Module):
 class Block(nn.Module):
     def __init__(self, fault=None):
         super().__init__()
-        self.up, self.double, self.down = nn.Linear(WIDTH, WIDTH), Double(fault), nn.Linear(WIDTH, WIDTH)
+        self.up, self.twice, self.down = nn.Linear(WIDTH, WIDTH), Double(fault), nn.Linear(WIDTH, WIDTH)
         self.in_place = DoubleInPlace() if fault == "surroundings" else None
 
     def forward(self, x):
-        hidden = self.double(self.up(x))
+        hidden = self.twice(self.up(x))
         if self.in_place:
-            hidden = hidden + self.in_place((-torch.cat([x, x], 1).detach())[:, :WIDTH]).reshape(-1).view(x.shape)
+            hidden = hidden + self.in_place((-torch.cat([x, x], 1).detach())[:, :WIDTH]).reshape(-1).view(
+                x.shape
+            )
         return x + self.down(hidden.tanh())
 
 
@@ -138,7 +140,9 @@ def _transformer(name, device, dtype):
 
 for _name in ("llama", "mixtral", "gpt2", "bert", "vit"):
     for _short, _dtype in {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}.items():
-        globals()[f"{_name}_{_short}"] = lambda device, name=_name, dtype=_dtype: _transformer(name, device, dtype)
+        globals()[f"{_name}_{_short}"] = lambda device, name=_name, dtype=_dtype: _transformer(
+            name, device, dtype
+        )
 
 
 def pretrained_gpt2(device):

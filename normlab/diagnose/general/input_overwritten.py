@@ -25,7 +25,12 @@ def explain(failure: Measurement, trials: Trials) -> Explanation | None:
         *trials.profile.trainable,
         *trials.profile.parameters,
     }
-    if not changed_operands or not failure.faulty or not set(failure.faulty) <= set(failure.gradients):
+    if (
+        failure.having("unwritten")
+        or not changed_operands
+        or not failure.faulty
+        or not set(failure.faulty) <= set(failure.gradients)
+    ):
         return None
     # A kernel that works in place on purpose can still have a wrong gradient for another reason.
     forward_only = trials.vary(failure, no_grad=True)

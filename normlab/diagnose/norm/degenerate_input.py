@@ -28,12 +28,18 @@ def probes(trials: Trials) -> list[Case]:
     ]
 
 
+def _fails_on_constant_rows(trials: Trials) -> bool:
+    return any(trials.run(case).faulty for case in probes(trials) if case.input.constant_row)
+
+
 def explain(failure: Measurement, trials: Trials) -> Explanation | None:
     case, base = failure.case, trials.base
     edges: list[tuple[bool, str, dict[str, Any]]] = [
         (case.input.zero_weight, "a weight of exactly 0", {"zero_weight": False}),
         (case.input.constant_row, "a constant row", {"constant_row": False}),
         (case.width == 1, "width 1", {"shape": (case.rows, base.width)}),
+        # Among thousands of rows of two values in 16 bits, some are constant by chance.
+        (case.width == 2 and _fails_on_constant_rows(trials), "a constant row", {"shape": base.shape}),
         (case.rows == 0, "no rows", {"shape": (base.rows, case.width)}),
     ]
     for present, edge, without in edges:

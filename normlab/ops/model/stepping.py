@@ -73,12 +73,14 @@ def run_backward(result: Any, inputs: dict[str, torch.Tensor], dtype: torch.dtyp
     if "loss" in outputs:
         outputs["loss"].sum().backward()
     elif outputs:
-        gradients = []
+        # From integers, which are drawn alike whatever dtype the model computes in.
+        gradients, span = [], round(1 / torch.finfo(dtype).eps) if dtype.itemsize < 8 else 2**23
         for tensor in outputs.values():
             generator = torch.Generator(tensor.device).manual_seed(len(gradients))
-            gradients.append(
-                torch.randn(tensor.shape, generator=generator, device=tensor.device).to(dtype).to(tensor)
+            steps = torch.randint(
+                -2 * span, 2 * span + 1, tensor.shape, generator=generator, device=tensor.device
             )
+            gradients.append(steps.to(tensor.dtype) / span)
         torch.autograd.backward(list(outputs.values()), gradients)
     found = {
         f"{name}.grad": tensor.grad.to_dense() for name, tensor in inputs.items() if tensor.grad is not None

@@ -99,7 +99,7 @@ class Unit:
                 stack.enter_context(computing_in(wide))
             torch.manual_seed(self.seed)
             with autocasting(self.device, self.autocast) if self.autocast and not wide else ExitStack():
-                result = (function or self.function)(*args, **kwargs)
+                result = (self.function if function is None else function)(*args, **kwargs)
             outputs, state = (
                 {name: tensor.detach().clone() for name, tensor in tensors.items()}
                 for tensors in (find_tensors(result), self.named_arguments(arguments) | self.buffers)

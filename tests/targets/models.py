@@ -65,13 +65,12 @@ class Block(nn.Module):
         super().__init__()
         self.up, self.twice, self.down = nn.Linear(WIDTH, WIDTH), Double(fault), nn.Linear(WIDTH, WIDTH)
         self.in_place = DoubleInPlace() if fault == "surroundings" else None
+        self.wide = nn.Linear(WIDTH, 2 * WIDTH) if self.in_place else None
 
     def forward(self, x):
         hidden = self.twice(self.up(x))
         if self.in_place:
-            hidden = hidden + self.in_place((-torch.cat([x, x], 1).detach())[:, :WIDTH]).reshape(-1).view(
-                x.shape
-            )
+            hidden = hidden + self.in_place(self.wide(x).detach().cos()[:, :WIDTH])
         return x + self.down(hidden.tanh())
 
 

@@ -119,6 +119,20 @@ def test_an_awkward_live_model_passes_and_is_left_as_it_was(device, autocast):
     assert torch.equal(model.embed.weight.grad, gradient) and torch.equal(torch.get_rng_state(), random_state)
 
 
+def test_other_dropout_masks_are_no_fault_and_hide_none(device):
+    class Reordered(torch.nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.flip(0)).flip(0) if torch.compiler.is_compiling() else super().forward(x)
+
+    faulty, example = models.wrong_backward(device)
+    results = normlab.audit(
+        Reordered(torch.nn.Dropout(0.2), torch.nn.Linear(32, 4)).to(device), example, "dynamo"
+    )
+    assert not results.findings and "right without" in results.unjudged[0]
+    results = normlab.audit(torch.nn.Sequential(torch.nn.Dropout(0.2), faulty), example, "dynamo")
+    assert places(results) == [("miscompiled", ("1.blocks.3.twice",))]
+
+
 def test_any_callable_is_a_model(device):
     model, (x,) = models.wrong_backward(device)
     results = normlab.audit(lambda x: model(x).square().mean(), (x,), "dynamo")

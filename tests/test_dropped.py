@@ -57,7 +57,6 @@ def findings_for(name, mode, **options):
     session = shared_session()
     case = Case(target("dropping", name), mode, "fp32", (8, 16), **{"backward": False} | options)
     measurement = session.measure(case)
-    assert measurement.ran, measurement.first.detail
     findings = compiler_findings(pairs_of(session, [measurement]))
     return [finding for finding in findings if finding.kind in ("kernel-dropped", "analysis-failed")]
 

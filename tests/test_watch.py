@@ -176,7 +176,10 @@ def test_input_and_output_are_live_and_a_signal_reaches_the_script(script, tmp_p
 
 
 @pytest.mark.long
-def test_subprocesses_are_followed(script):
+def test_subprocesses_are_followed(script, monkeypatch):
+    monkeypatch.setenv(
+        "PYTORCH_NVML_BASED_CUDA_CHECK", "1"
+    )  # or the script's own is_available() would bar a fork
     body = """
     import multiprocessing, subprocess
     if __name__ == "__main__" and sys.argv[1:]:

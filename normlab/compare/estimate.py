@@ -55,7 +55,10 @@ class Estimate:
         lost = []
         for sound in self._sounds if self.true.is_floating_point() else ():
             in_range = self.true.abs() < torch.finfo(sound.dtype).max / 2
-            lost.append(as_rows(~sound.double().isfinite() & in_range).any(1, keepdim=True))
+            # An output may be a mask that is meant to be infinite. A gradient never is.
+            lost.append(
+                as_rows(~sound.double().isfinite() & (in_range | self.is_gradient)).any(1, keepdim=True)
+            )
         return torch.stack(lost).any(0) if lost else self.true.new_zeros(1, 1, dtype=torch.bool)
 
     def add_nudged(self, up: torch.Tensor, down: torch.Tensor) -> None:
@@ -97,11 +100,12 @@ class Estimate:
         errors = (yardstick - true).abs().where(true.abs() < SENTINEL, torch.nan)
         usual_error = 1.5 * errors.nanmedian(1, keepdim=True).values.nan_to_num(0.0)
         terms = (true.abs() + size).maximum(response).maximum(usual_error / (torch.finfo(dtype).eps / 2))
-        if self.is_gradient:  # terms cancel there, so a small row may be made of terms as large as any
-            terms = terms.maximum(row_scale.max().minimum(CANCELLING * row_scale.min()))
         # Tensor cores truncate as they accumulate, so a product's error grows with its length.
         additions = 1 + 0.3 * math.sqrt(self.summed) + self.multiplied / 32
         rounding = min(FP32_ROUNDING, torch.finfo(dtype).eps / 2)
+        if self.is_gradient:  # terms cancel there, so a small row may be made of terms as large as any
+            largest = row_scale.max().minimum(CANCELLING * row_scale.min())
+            terms = terms.maximum(largest * max(1.0, 4 * additions * rounding / torch.finfo(dtype).eps))
         slack = rounding * (NUDGED_ROUNDINGS * response + additions * size)
         slack = slack.maximum(self.rounding_noise.expand_as(self.true).reshape(true.shape))
         if tf32:

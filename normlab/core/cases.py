@@ -22,6 +22,8 @@ REPORT_SHAPE = (4, 128, 768)
 OVERLAPPING = "two calls alive at once"
 UPDATED = "inputs updated in place after an earlier call"
 SECOND_SHAPE = "a second shape, which makes sizes dynamic"
+PLAIN_ATTENTION = "attention by torch's math backend"
+NO_DROPOUT = "dropout set to 0"
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,7 @@ class Case:
     autotune: bool = True  # without it, an autotuned kernel runs its first config
     part: str | None = None  # the path of one module of a model, which gets the inputs that it had there
     excluded: tuple[str, ...] = ()  # the modules of a model that are kept out of the compiler
+    steadied: str | None = None  # PLAIN_ATTENTION or NO_DROPOUT, for a model whose masks differ when compiled
 
     def __post_init__(self) -> None:
         choices = {
@@ -173,6 +176,7 @@ class Case:
         values = self.input.words() or ["normal" if self.op in NORMS else "example"]
         values += [f"as {self.part} gets it"] if self.part else []
         values += [f"{len(self.excluded)} modules not compiled"] if self.excluded else []
+        values += [self.steadied] if self.steadied else []
         return ", ".join(values + self.usage.words())
 
     def but(self, **changes: Any) -> Self:

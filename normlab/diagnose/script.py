@@ -41,7 +41,12 @@ def replay_source(case: Case) -> str:
 def capture_source(case: Case) -> str:
     """Defines `module` and its `arguments`, from the model in `target`."""
     helpers = [
-        source_in(PACKAGE / "ops" / "model" / "stepping.py", "find_tensors", "copied"),
+        source_in(
+            PACKAGE / "ops" / "model" / "stepping.py",
+            "find_tensors",
+            "copied",
+            *["zero_dropout"] * bool(case.steadied),
+        ),
         source_in(PACKAGE / "ops" / "model" / "whole.py", "reached_by", "modules_of"),
         source_in(PACKAGE / "ops" / "example" / "arguments.py", "listed_examples", "as_arguments"),
     ]

@@ -54,6 +54,9 @@ def worker_environment(folder: Path, inherit_path: bool) -> dict[str, str]:
     }
     # Binaries are keyed by their source and are built after the analysis, so they are safe to keep.
     environment.setdefault("TRITON_CACHE_DIR", str(cache_folder("triton")))
+    environment.setdefault(
+        "OMP_WAIT_POLICY", "PASSIVE"
+    )  # idle threads would spin on the other workers' cores
     for switch in ("TRITON_INTERPRET", "TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):
         environment.pop(switch, None)
     return environment

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from normlab.core.cases import MODEL, Case
+from normlab.core.cases import MODEL, NO_DROPOUT, PLAIN_ATTENTION, Case
 from normlab.core.errors import JobFailed, UsageError
 from normlab.core.measurement import Measurement, Role
 from normlab.core.modes import MODES
@@ -50,15 +50,38 @@ def _replay_would_repeat(compiled: Measurement | None, session: Session) -> bool
     return session.environment["fallback"] == "old" or not compiled.evidence.analysed
 
 
+def _with_eagers_masks(case: Case, audit: Audit) -> Measurement:
+    """A compiled model may draw other dropout masks than eager, which is no fault but looks like one."""
+    session = audit.session
+    untouched = session.measure(case)
+    has_evidence = untouched.having("unwritten", "crashed") or any(
+        each.dropped for each in untouched.evidence.analysed
+    )
+    if not audit.outline.is_random or not untouched.faulty or has_evidence:
+        return untouched
+    audit.announce("compiling again, to tell other dropout masks from a fault")
+    plain = session.measure(case.but(steadied=PLAIN_ATTENTION))
+    if plain.ran and not plain.faulty:
+        audit.gaps.append(
+            "Compiled, its fused attention draws other dropout masks, so the math backend stood in."
+        )
+        return plain
+    steady = session.measure(case.but(steadied=NO_DROPOUT))
+    if not steady.ran or steady.faulty:
+        return steady if steady.ran else untouched
+    why = "it differs from eager with dropout and is right without, which other masks would explain, as would a fault"
+    return Measurement.without_result(case, "skipped", why)
+
+
 def _measure_modes(case: Case, modes: tuple[str, ...], audit: Audit) -> list[Measurement]:
     measured: dict[str, Measurement] = {}
     for mode in sorted(modes, key=lambda mode: mode == "replay"):
         audit.announce(f"compiling the model in mode {mode}")
         if mode == "replay" and _replay_would_repeat(measured.get("compiled"), audit.session):
-            measured[mode] = replace(measured["compiled"], case=case.but(mode=mode))
+            measured[mode] = replace(measured["compiled"], case=measured["compiled"].case.but(mode=mode))
             audit.gaps.append(SAME_PROGRAM)
         else:
-            measured[mode] = audit.session.measure(case.but(mode=mode))
+            measured[mode] = _with_eagers_masks(case.but(mode=mode), audit)
     return list(measured.values())
 
 

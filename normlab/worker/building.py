@@ -48,7 +48,9 @@ class OpBuilder:
         model = self._load_or_refuse("model", case.target, case)
         example = self._load_or_refuse("example", case.example, case) if case.example else None
         autocast = torch_dtype(case.autocast_dtype) if case.usage.autocast else None
-        settings = Unit(model, ([], {}), {}, self.device, case.seed, autocast, case.backward)
+        settings = Unit(
+            model, ([], {}), {}, self.device, case.seed, autocast, case.backward, steadied=case.steadied
+        )
         torch.manual_seed(case.seed)
         try:
             if not case.example:
@@ -62,7 +64,14 @@ class OpBuilder:
             raise UsageError(f"the model does not run in eager: {error_text(error)}") from None
 
     def model(self, case: Case) -> Unit:
-        key = case.target, case.example, case.seed, case.backward, case.usage.autocast and case.autocast_dtype
+        key = (
+            case.target,
+            case.example,
+            case.seed,
+            case.backward,
+            case.steadied,
+            case.usage.autocast and case.autocast_dtype,
+        )
         if key not in self._last_model:
             self._last_model, self._baselines = {}, {}  # frees the last one first
             self._last_model[key] = self._made_model(case)

@@ -169,4 +169,6 @@ def call_once(
             _run(function, op, call, hold_stream)
         except Malformed as error:
             call.absent = {op.case.output: Comparison("wrong", str(error), reason=Reason.MALFORMED)}
+        except Exception as error:  # a row, so that the compiler's evidence is kept
+            call.results, call.absent = {}, {op.case.output: failure(error)}
     return call

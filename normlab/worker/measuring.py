@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 from normlab.compare.tensors import checksum, same_bits
-from normlab.core.errors import NotApplicable, UsageError
+from normlab.core.errors import NotApplicable
 from normlab.core.evidence import Evidence
 from normlab.core.finding import listed
 from normlab.core.measurement import Comparison, Measurement, Reason, Role
 from normlab.core.profile import Habits
-from normlab.ops.errors import raise_if_host
 from normlab.ops.op import Op, Tensors
 from normlab.worker.calling import MISSING, Call
 from normlab.worker.failures import NO_BACKWARD
@@ -61,16 +60,10 @@ def _in_order(op: Op, tensors: dict[str, Comparison]) -> dict[str, Comparison]:
 
 def _run_as_in_a_model(op: Op, habits: Habits | None) -> Run:
     written_over = tuple(name for name in habits.overwritten if name in op.operands) if habits else ()
-    if op.case.mode == "eager" or not written_over:
-        return run(op)
-    try:
-        done = run(op)
-        if not any(each.verdict == "raised" for each in done.shown.absent.values()):
-            return done
-    except UsageError:
-        raise
-    except Exception as error:
-        raise_if_host(error)
+    done = run(op)
+    has_raised = any(each.verdict == "raised" for each in done.shown.absent.values())
+    if op.case.mode == "eager" or not written_over or not has_raised:
+        return done
     done = run(op, made_inside=written_over)
     gap = (
         f"It compiles only where the graph itself makes {listed(written_over)}, so that is how it was judged."
@@ -141,7 +134,7 @@ def measure(op: Op, habits: Habits | None = None) -> tuple[Measurement, Tensors]
     tensors = _compared(op, done, evidence.tf32 or bool(habits and habits.tf32))
     if case.reference and habits is None:
         _refuse_other_structure(tensors)
-    if op.case != case:
+    if op.case != case and done.shown.results:
         tensors |= dict.fromkeys(op.gradient_names.values(), NO_BACKWARD)
     if habits and habits.has_backward:
         tensors |= {name: MISSING for name, each in tensors.items() if each == NO_BACKWARD and op.needs(name)}

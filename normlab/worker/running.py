@@ -86,7 +86,7 @@ def run(op: Op, made_inside: tuple[str, ...] = ()) -> Run:
         tensors = first.results | first.extras
         has_poison = any(is_poison(piece).any() for tensor in tensors.values() for piece in pieces(tensor))
         done = Run(first, [first], Evidence())
-        if case.repeat or compiled or has_poison or case.memory != "poison":
+        if first.results and (case.repeat or compiled or has_poison or case.memory != "poison"):
             done.shown = call(content, record=compiled)
             recorded = done.shown if compiled else first
         if case.mode in CUDA_GRAPH_MODES or (has_poison and any(map(done.follows_poison, tensors))):

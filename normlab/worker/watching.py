@@ -10,6 +10,7 @@ import threading
 import uuid
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 from normlab.core.evidence import ProcessEvidence
 from normlab.core.modes import MODES
@@ -72,11 +73,15 @@ def _watch(record: _Record, mode: str) -> None:
 @functools.cache
 def prepare(folder: str, mode: str | None) -> None:
     """Call once torch is imported."""
+    # The compiler's modules ask for a GPU as they are imported. With this, asking does not start the driver.
+    without_the_driver = patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1")
     if mode is None:
-        _emulate_without_a_gpu()
+        with without_the_driver:
+            _emulate_without_a_gpu()
         return
     record = _Record(folder)
     try:
-        _watch(record, mode)
+        with without_the_driver:
+            _watch(record, mode)
     except Exception as error:  # it would come out of the script's `import torch`, which may swallow it
         record.save(ProcessEvidence(problem=f"{type(error).__name__}: {error}"))

@@ -51,12 +51,18 @@ class Double(nn.Module):
         return _Double.apply(x, self.fault) + (torch.empty_like(x) if self.fault == "unwritten" else 0)
 
 
-class DoubleInPlace(nn.Module):
+@triton.jit
+def _centre_rows(X, row_stride, WIDTH: tl.constexpr):
+    row = X + tl.program_id(0) * row_stride + tl.arange(0, WIDTH)
+    x = tl.load(row)
+    tl.store(row, x - tl.sum(x) / WIDTH)
+
+
+class CentreInPlace(nn.Module):
     """Sound alone. Compiled together with what makes its input, a slice, it is not."""
 
     def forward(self, x):
-        with torch.no_grad():
-            _double_rows[(len(x),)](x, x, x.stride(0), WIDTH, 1)
+        _centre_rows[(len(x),)](x, x.stride(0), WIDTH)
         return x
 
 
@@ -64,7 +70,7 @@ class Block(nn.Module):
     def __init__(self, fault=None):
         super().__init__()
         self.up, self.twice, self.down = nn.Linear(WIDTH, WIDTH), Double(fault), nn.Linear(WIDTH, WIDTH)
-        self.in_place = DoubleInPlace() if fault == "surroundings" else None
+        self.in_place = CentreInPlace() if fault == "surroundings" else None
         self.wide = nn.Linear(WIDTH, 2 * WIDTH) if self.in_place else None
 
     def forward(self, x):

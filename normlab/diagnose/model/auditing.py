@@ -116,8 +116,8 @@ class Audit:
             theirs = replace(whole, evidence=replace(whole.evidence, analysed=tuple(own)))
             finding = dropped.kernel_dropped([(theirs, in_eager)])[0]
             finding = replace(finding, summary=f"{symptom(whole)} {finding.summary}")
-            is_forward = own[0].kernel in in_eager.evidence.forward_launches
-            findings.append(self._placed(finding, group, "forward" if is_forward else "backward"))
+            is_forward = own[0].kernel in in_eager.evidence.forward_launches  # it may serve both passes
+            findings.append(self._placed(finding, group, _pass_at_fault(whole) if is_forward else "backward"))
         return findings
 
     def _miscompiled(self, whole: Measurement) -> list[Finding]:

@@ -100,3 +100,14 @@ def as_activations(arguments: Any, modules: list[torch.nn.Module]) -> Any:
         new = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor) if is_new_leaf else tensor
         memo.setdefault(id(tensor), new)
     return copy.deepcopy(arguments, memo)
+
+
+def zero_dropout(modules: list[torch.nn.Module]) -> None:
+    """They stay in training mode, so nothing else about their path changes."""
+    for module in modules:
+        for name, value in list(vars(module).items()):
+            if (
+                isinstance(value, float)
+                and "drop" in (type(module).__name__ if name == "p" else name).lower()
+            ):
+                setattr(module, name, 0.0)

@@ -8,11 +8,20 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from normlab.compare.tensors import dtype_name
+from normlab.core.cases import NO_DROPOUT, PLAIN_ATTENTION
 from normlab.ops.callables import signature_of
 from normlab.ops.example.arguments import positional_names
-from normlab.ops.model.stepping import as_activations, copied, find_tensors, restoring, run_backward
+from normlab.ops.model.stepping import (
+    as_activations,
+    copied,
+    find_tensors,
+    restoring,
+    run_backward,
+    zero_dropout,
+)
 from normlab.ops.op import Arguments, Tensors
 from normlab.ops.precision import autocasting, computing_in
 
@@ -37,6 +46,7 @@ class Unit:
     with_gradients: bool = True
     free_tensors: Tensors = field(default_factory=dict)  # those that a plain function closes over
     coarsest_dtype: torch.dtype = torch.float32  # that it computes in
+    steadied: str | None = None
 
     def _owned(self, named: Callable[[nn.Module], Iterator[tuple[str, Any]]]) -> Tensors:
         """A tied tensor is there once, under its first path."""
@@ -88,6 +98,10 @@ class Unit:
 
         with ExitStack() as stack:
             stack.enter_context(restoring(modules))
+            if self.steadied == NO_DROPOUT:
+                zero_dropout(modules)
+            elif self.steadied == PLAIN_ATTENTION:
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             if wide:
                 stack.enter_context(self._changed([*parameters, *self.buffers.values()], converted))
             elif nudge:

@@ -1,4 +1,4 @@
-"""Right as written. But its kernel writes to a slice of a wider tensor, and Inductor copies that slice wrongly."""
+"""Right as written, but its kernel writes to a slice of a wider tensor, which Inductor copies wrongly."""
 
 import torch
 import triton

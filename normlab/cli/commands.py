@@ -40,7 +40,8 @@ def _save_scripts(faults: list[Finding], folder: Path) -> None:
 
 
 def _exit_code(results: Results, strict: bool) -> int:
-    # A target that only ever raised or crashed has no result to be wrong about, unless it was caught straying.
+    # A target that only ever raised or crashed has no result to be wrong about, unless it was caught
+    # straying.
     kinds = {finding.kind for finding in results.faults} - {"target-error"}
     is_convicted = "out-of-bounds" in kinds or (kinds and any(each.ran for each in results))
     if results.unchecked and not is_convicted:

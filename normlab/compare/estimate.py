@@ -62,7 +62,7 @@ class Estimate:
         return torch.stack(lost).any(0) if lost else self.true.new_zeros(1, 1, dtype=torch.bool)
 
     def add_nudged(self, up: torch.Tensor, down: torch.Tensor) -> None:
-        """The results for inputs moved one way and the opposite way. A smooth response cancels in their sum."""
+        """The results for inputs moved in opposite ways. A smooth response cancels in their sum."""
         if not up.shape == down.shape == self.true.shape:
             return
         self.add_possible(up)

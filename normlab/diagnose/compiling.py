@@ -14,7 +14,8 @@ TF32 = Kind(
     "tf32",
     cause="A product of fp32 matrices runs on tensor cores, which keep 10 of each factor's 23 bits. That is "
     "tl.dot's default.",
-    remedy='For full precision, pass input_precision="ieee" or "tf32x3" to tl.dot, or turn off torch\'s TF32.',
+    remedy='For full precision, pass input_precision="ieee" or "tf32x3" to tl.dot, or turn off '
+    "torch's TF32.",
     severity="note",
 )
 ROUNDING = Kind(
@@ -76,7 +77,8 @@ def tf32_note(measurements: list[Measurement]) -> list[Finding]:
     names = found[0].because(Reason.TF32)
     ratio = found[0].tensors[names[0]].error_ratio or 0
     summary = (
-        f"With {found[0].case}, {listed(names)} {'is' if len(names) == 1 else 'are'} as exact as TF32 allows, "
+        f"With {found[0].case}, {listed(names)} {'is' if len(names) == 1 else 'are'} as exact as "
+        "TF32 allows, "
         f"and no more: the error ratio of {names[0]} is {ratio:.3g}."
     )
     return [Finding.of(TF32, summary, found[0].case, count=len(found))]

@@ -17,7 +17,7 @@ def _sentence(text: str) -> str:
 
 
 def unjudged(measurements: Iterable[Measurement], requires_gradients: bool = False) -> list[str]:
-    """A sentence for each requested mode, dtype or gradient that has no verdict. These fail a strict check."""
+    """A sentence for each requested mode, dtype or gradient that has no verdict."""
     excused = (Reason.NOT_COMPILED,) if requires_gradients else (Reason.NOT_COMPILED, Reason.NO_BACKWARD)
     groups: dict[tuple[str, str], list[Measurement]] = {}
     for measurement in measurements:

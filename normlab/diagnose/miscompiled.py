@@ -1,4 +1,4 @@
-"""For a result that is wrong only when compiled: under which condition, from which stage, and what cures it."""
+"""For a result that is wrong only when compiled: its condition, its first stage and a cure."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,8 @@ from normlab.diagnose.trials import Trials, is_clear
 KIND = Kind(
     "miscompiled",
     cause="The compiler changed what the program computes, though every launch is still there.",
-    remedy="Report it to PyTorch with the reproducer script, unless the target itself branches on being compiled.",
+    remedy="Report it to PyTorch with the reproducer script, unless the target itself branches on "
+    "being compiled.",
 )
 _KEEP_OUT = "Keep the call out of the compiler, with torch.compiler.disable or torch.library.custom_op."
 

@@ -15,13 +15,15 @@ REFUSED = Kind(
 MET_A_LIMIT = Kind(
     "refused",
     cause="Something that the target calls can't take this input. Raising is safer than a wrong answer.",
-    remedy="If you rely on this input, fix the line that is named. If not, refuse it with a message of your own.",
+    remedy="If you rely on this input, fix the line that is named. If not, refuse it with a "
+    "message of your own.",
     severity="note",
 )
 COMPILE_ERROR = Kind(
     "compile-error",
     cause="The same call works in eager, and raises under torch.compile.",
-    remedy="If you compile it, start from the line that is named, or wrap the call in torch.library.custom_op.",
+    remedy="If you compile it, start from the line that is named, or wrap the call in "
+    "torch.library.custom_op.",
     severity="note",
 )
 

@@ -74,7 +74,7 @@ def as_in_a_model(
 
 
 def other_values(name: str, storage: torch.Tensor) -> torch.Tensor:
-    """For a call that only disturbs the one that is judged. Signs stay, so a logarithm still has its domain."""
+    """For a call that only disturbs the one that is judged. Signs stay, for the sake of logarithms."""
     return (storage.float().roll(1) / 2).to(storage.dtype)
 
 

@@ -1,4 +1,4 @@
-"""The source of normlab's own plain functions, for scripts that must run without normlab. It imports no torch."""
+"""The source of normlab's own plain functions, for scripts that must run without normlab."""
 
 import ast
 import inspect

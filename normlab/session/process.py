@@ -112,7 +112,7 @@ class Worker:
             self._connection.send((job, liger_folders))
 
     def poll(self) -> Reply | None:
-        """Its reply, once there is one. It also reads the worker's output, since a full pipe would block it."""
+        """Its reply, once there is one. It reads the output too, since a full pipe would block it."""
         self._read_output()
         try:
             if self._connection.poll():

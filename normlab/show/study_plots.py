@@ -129,7 +129,8 @@ def errors_by_depth(errors: pd.DataFrame) -> Picture:
     layers = errors.drop_duplicates("layer").sort_values("depth")
     modes = list(errors["mode"].unique())
     note = (
-        "Each layer runs alone, on the inputs that it has in eager. The error is the RMS over the true value's, "
+        "Each layer runs alone, on the inputs that it has in eager. The error is the RMS over the "
+        "true value's, "
         f"for the worst tensor. Marks are set side by side. {REPLAY_NOTE * ('replay' in modes)}"
     )
     with canvas(

@@ -69,7 +69,10 @@ def _with_eagers_masks(case: Case, audit: Audit) -> Measurement:
     steady = session.measure(case.but(steadied=NO_DROPOUT))
     if not steady.ran or steady.faulty:
         return steady if steady.ran else untouched
-    why = "it differs from eager with dropout and is right without, which other masks would explain, as would a fault"
+    why = (
+        "it differs from eager with dropout and is right without, which other masks would "
+        "explain, as would a fault"
+    )
     return Measurement.without_result(case, "skipped", why)
 
 

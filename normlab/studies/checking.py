@@ -61,7 +61,7 @@ def _on_file(
     op = op or next(iter(ops), "layer_norm")
 
     def own_dtypes(layer: Layer) -> str:
-        """Activations are often saved in fp32 whatever a model runs in, so such a file is tried in all three."""
+        """A file is often in fp32 whatever its model runs in, so that gets all three."""
         return layer.dtype if layer.dtype in SIXTEEN_BITS else AUTO
 
     return [

@@ -91,7 +91,8 @@ def _gaps(tensors: dict[str, Comparison], baseline: Baseline) -> list[str]:
     sensitive = [name for name, each in passed.items() if (each.error_rms or 0) > SENSITIVE * strict[name]]
     if sensitive and not baseline.gaps:
         gaps.append(
-            f"Compiling moves {listed(sensitive, 3)} far more than eager's own error, but so does moving the weights "
+            f"Compiling moves {listed(sensitive, 3)} far more than eager's own error, but so does "
+            "moving the weights "
             "by one rounding, as where a router has a near tie. A fault of that size would not show."
         )
     if vacuous := [name for name, each in passed.items() if each.zeros_pass]:
@@ -146,7 +147,7 @@ def _call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def measure_parts(case: Case, whole: Unit, paths: tuple[str, ...]) -> list[Measurement]:
-    """Through one compiled function, so that Dynamo compiles identical modules once. They carry no evidence."""
+    """Through one compiled function, so that identical modules compile once. They carry no evidence."""
     with torch.compiler.set_stance("force_eager"), memory.holding("poison", whole.device):
         parts = parts_of(whole, paths)
     measurements = []

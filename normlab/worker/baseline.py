@@ -67,7 +67,7 @@ class Baseline:
         }
 
     def nudge(self) -> bool:
-        """Runs it once more with each weight moved by about a rounding. False once that has been done enough."""
+        """Runs it with each weight moved by about a rounding. False once that has been done enough."""
         if self._nudges == MOST_NUDGES:
             return False
         # In opposite pairs, so that a near tie, as in a router, is crossed by one of the two.

@@ -126,7 +126,8 @@ class OpBuilder:
             op = ExampleOp(subject, case, self.device)
         if launches.forward and (case.part is None or case.reference != case.target):
             raise UsageError(
-                f"the reference launches the Triton kernel {listed(launches.forward, 1)}, which can't be held "
+                f"the reference launches the Triton kernel {listed(launches.forward, 1)}, which "
+                "can't be held "
                 "to float64; write it in plain torch"
             )
         return op

@@ -20,8 +20,8 @@ from normlab.worker.internals import compiler, streams
 from normlab.worker.internals.launches import Launches, recording
 
 MISSING = Comparison("wrong", "no gradient came back", Role.GRADIENT, Reason.MISSING)
-# Small operands outlive their call, as a model's parameters do. A new one at an old one's address would look stale
-# to a cache that is keyed by address, and only by chance.
+# Small operands outlive their call, as a model's parameters do. A new one at an old one's address would look
+# stale to a cache that is keyed by address, and only by chance.
 _recent_operands: deque[torch.Tensor] = deque(maxlen=4096)
 SMALL = 2**14
 

@@ -19,7 +19,8 @@ _FATAL = re.compile(
     "illegal memory access|misaligned address|illegal instruction|device-side assert|launch failure"
 )
 _BUGS = (NameError, AttributeError, ImportError, SyntaxError, RecursionError)
-# Triton reports an error in a kernel's source as text, and Python has no class for a call with wrong arguments.
+# Triton reports an error in a kernel's source as text, and Python has no class for a call with wrong
+# arguments.
 _BUG_WORDS = re.compile(
     r"NameError\(|is not defined|unexpected keyword|required (positional|keyword-only) arg"
 )

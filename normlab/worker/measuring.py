@@ -86,7 +86,8 @@ def _gaps(op: Op, done: Run, tensors: dict[str, Comparison], left_alone: tuple[s
     gaps = op.gaps(done.shown.results)
     if done.shown.extras:
         gaps.append(
-            f"Beyond what is judged it returns {listed(done.shown.extras, 4)}, checked only for unwritten memory."
+            f"Beyond what is judged it returns {listed(done.shown.extras, 4)}, checked only for "
+            "unwritten memory."
         )
     if left_alone:
         gaps.append(
@@ -94,7 +95,8 @@ def _gaps(op: Op, done: Run, tensors: dict[str, Comparison], left_alone: tuple[s
         )
     if vacuous := [name for name, each in tensors.items() if each.zeros_pass and op.case.reference]:
         gaps.append(
-            f"Zeros would pass for {listed(vacuous, 4)} in {op.case.dtype}, so this example proves little there."
+            f"Zeros would pass for {listed(vacuous, 4)} in {op.case.dtype}, so this example proves "
+            "little there."
         )
     return gaps
 
@@ -113,14 +115,12 @@ def marked_uncompiled(tensors: dict[str, Comparison], evidence: Evidence) -> dic
     if evidence.graphs:
         return tensors
     why = evidence.graph_breaks[0] if evidence.graph_breaks else "Dynamo captured no graph"
-    changes = {
-        "verdict": "skipped",
-        "detail": f"right, but nothing was compiled: {why}",
-        "reason": Reason.NOT_COMPILED,
+    detail = f"right, but nothing was compiled: {why}"
+    return tensors | {
+        name: replace(each, verdict="skipped", detail=detail, reason=Reason.NOT_COMPILED)
+        for name, each in tensors.items()
+        if each.verdict == "ok"
     }
-    return {
-        name: replace(each, **changes) if each.verdict == "ok" else each for name, each in tensors.items()
-    }  # type: ignore[arg-type]
 
 
 def measure(op: Op, habits: Habits | None = None) -> tuple[Measurement, Tensors]:

@@ -51,7 +51,7 @@ def _copying_inside(op: Op, operands: tuple[str, ...]) -> Callable[..., Any]:
 
 
 def run(op: Op, made_inside: tuple[str, ...] = ()) -> Run:
-    """`made_inside` are operands to copy within the compiled function, as if an earlier layer had made them."""
+    """`made_inside` are operands to copy within the compiled function, as an earlier layer would."""
     case, compiled = op.case, op.case.mode != "eager"
     content: str | torch.Tensor = case.memory
     if case.memory == "freed result":

@@ -1,4 +1,4 @@
-"""Kernels of Liger 0.8.1 and a matmul. Each has NAME, NAME_reference, NAME_example and some planted faults."""
+"""Kernels of Liger 0.8.1 and a matmul. Each has NAME, NAME_reference, NAME_example and planted faults."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Kernels that are no norm. Each has NAME_reference and NAME_example, and its faulty forms start with NAME."""
+"""Kernels that are no norm. Each has NAME_reference and NAME_example, and faulty forms NAME_*."""
 
 import torch
 import torch.nn.functional as F

@@ -20,7 +20,7 @@ def observe(measurement: Measurement) -> Explanation | None:
 
 
 def explain(failure: Measurement, trials: Trials) -> Explanation | None:
-    """Gradients may be spoiled by an operand that forward wrote over. Anything else has a cause of its own."""
+    """Only gradients can be spoiled by an operand that forward wrote over."""
     changed_operands = set(failure.evidence.overwritten) & {
         *trials.profile.trainable,
         *trials.profile.parameters,

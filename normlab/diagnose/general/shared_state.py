@@ -16,7 +16,8 @@ KIND = Kind(
 _SEQUENCES = {
     OVERLAPPING: "Three forwards run on different values, as in a model of three layers, and then their "
     "backwards. The middle call is wrong, though it is right alone.",
-    UPDATED: "A call is made, its tensors are updated in place, as by an optimiser, and it is made again. The "
+    UPDATED: "A call is made, its tensors are updated in place, as by an optimiser, and it is made "
+    "again. The "
     "second call is wrong, though it is right on new tensors.",
 }
 

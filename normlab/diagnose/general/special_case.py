@@ -10,7 +10,8 @@ from normlab.diagnose.trials import Trials, is_clear
 KIND = Kind(
     "special-case",
     cause="The usual call is right, and this condition sends the target down a path that is not.",
-    remedy="Find the branch, block size or cast that depends on the condition. Fix that path, or make it raise.",
+    remedy="Find the branch, block size or cast that depends on the condition. Fix that path, or "
+    "make it raise.",
     names_a_place=True,
 )
 

@@ -9,7 +9,8 @@ from normlab.diagnose.trials import Trials
 KIND = Kind(
     "strides-ignored",
     cause="A tensor is taken for dense when it is not.",
-    remedy="Pass that operand's strides to the kernel, or call .contiguous() on it first. A dimension of size 1 "
+    remedy="Pass that operand's strides to the kernel, or call .contiguous() on it first. A "
+    "dimension of size 1 "
     "may have any stride even then, and a view may start anywhere in its storage.",
     names_a_place=True,
 )

@@ -11,7 +11,8 @@ from normlab.diagnose.trials import Trials
 KIND = Kind(
     "target-error",
     cause="The target's own code fails, and not because it refuses this input.",
-    remedy="Fix the line that is named. If the case is not meant to be supported, raise an error that says so.",
+    remedy="Fix the line that is named. If the case is not meant to be supported, raise an error "
+    "that says so.",
 )
 
 

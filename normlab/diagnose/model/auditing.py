@@ -42,14 +42,18 @@ def rounding_note(compiled: Measurement) -> list[Finding]:
         return []
     name, worst = max(tensors.items(), key=lambda pair: pair[1].excess)
     summary = (
-        f"In mode {compiled.case.mode}, all {len(compiled.tensors)} tensors lie within what rounding explains. The "
+        f"In mode {compiled.case.mode}, all {len(compiled.tensors)} tensors lie within what "
+        "rounding explains. The "
         f"nearest to its limit is {name}, at {worst.excess:.0%} of it."
     )
     ratios = [
         (each.error_ratio or 0) / each.yardstick_ratio for each in tensors.values() if each.yardstick_ratio
     ]
     if ratios:
-        summary += f" Against the wider copy, the compiled error is {min(ratios):.2f} to {max(ratios):.2f} times eager's."
+        summary += (
+            f" Against the wider copy, the compiled error is {min(ratios):.2f} to "
+            f"{max(ratios):.2f} times eager's."
+        )
     kind = replace(compiling.ROUNDING, remedy="None is needed.")
     return [Finding.of(kind, summary, compiled.case)]
 

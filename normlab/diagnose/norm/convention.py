@@ -14,7 +14,8 @@ from normlab.worker.jobs import FitVariant
 KIND = Kind(
     "other-convention",
     cause="The target computes a different formula, and computes it well.",
-    remedy="If that is meant, allow this kind, and convert the parameters and eps when you swap it in. If not, "
+    remedy="If that is meant, allow this kind, and convert the parameters and eps when you swap it "
+    "in. If not, "
     "use the biased variance, add the given eps inside the root, and scale by the weight as it is.",
 )
 UNLIKE_A_NORM = 0.5  # the error of the nearest variant, relative to the result
@@ -56,7 +57,7 @@ def _refuse_other_ops(trials: Trials) -> None:
 
 
 def settle(trials: Trials, spoiled: int) -> list[Finding]:
-    """Moves the base to the variant that fits y to rounding, if there is one and the standard formula is not it."""
+    """Where y fits a variant to rounding, and not the standard formula, moves the base to that variant."""
     if not trials.profile.is_recognised:
         _refuse_other_ops(trials)
     cases = probes(trials)

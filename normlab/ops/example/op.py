@@ -161,7 +161,7 @@ class ExampleOp(Op):
         return coarsest(*dtypes)
 
     def _estimate(self, name: str) -> Estimate | None:
-        """An argument that the reference does not use has a gradient of 0. For a parameter, that is unknown."""
+        """An argument that the reference does not use has a gradient of 0. A parameter's is unknown."""
         if name in self._truth.estimates:
             return self._truth.estimates[name]
         is_state = name.removesuffix(".grad") in self.subject.state and not self.subject.reference_paths
@@ -195,7 +195,8 @@ class ExampleOp(Op):
     def gaps(self, results: Tensors) -> list[str]:
         likes = {name: like for name, like in self._truth.likes.items() if name in results}
         gaps = [
-            f"The target gives {name} in {results[name].dtype} and the reference in {like.dtype}, so it was held "
+            f"The target gives {name} in {results[name].dtype} and the reference in {like.dtype}, "
+            "so it was held "
             "to the coarser of the two."
             for name, like in likes.items()
             if like.is_floating_point() and results[name].element_size() < like.element_size()

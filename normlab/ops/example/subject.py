@@ -33,7 +33,7 @@ def _instance(value: Any, role: str) -> Any:
 
 
 def _counterparts(reference: Tensors, target: Tensors, operands: dict[str, str]) -> dict[str, str]:
-    """For each of the reference's tensors, the target's: that of the same path, or the only one of its shape."""
+    """For each of the reference's tensors, the target's: by path, or else by a unique shape."""
     paths = {path: operands[path] for path in reference if path in target}
     for path, tensor in reference.items():
         free = {operands[own] for own in target if target[own].shape == tensor.shape} - set(paths.values())

@@ -74,9 +74,10 @@ def run_backward(result: Any, inputs: dict[str, torch.Tensor], dtype: torch.dtyp
         outputs["loss"].sum().backward()
     elif outputs:
         # From integers, which are drawn alike whatever dtype the model computes in.
-        gradients, span = [], round(1 / torch.finfo(dtype).eps) if dtype.itemsize < 8 else 2**23
-        for tensor in outputs.values():
-            generator = torch.Generator(tensor.device).manual_seed(len(gradients))
+        span = round(1 / torch.finfo(dtype).eps) if dtype.itemsize < 8 else 2**23
+        gradients = []
+        for index, tensor in enumerate(outputs.values()):
+            generator = torch.Generator(tensor.device).manual_seed(index)
             steps = torch.randint(
                 -2 * span, 2 * span + 1, tensor.shape, generator=generator, device=tensor.device
             )

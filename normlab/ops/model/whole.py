@@ -16,6 +16,7 @@ from normlab.ops.callables import refuse_uncallable, signature_of
 from normlab.ops.example.arguments import checked_examples, refuse_misfit
 from normlab.ops.model.stepping import copied, find_tensors
 from normlab.ops.model.unit import Unit
+from normlab.ops.op import Tensors
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution")
 
@@ -33,10 +34,10 @@ class _ProductDtypes(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def reached_by(function: Any) -> dict[str, Any]:
+def reached_by(function: Any) -> dict[Any, Any]:
     """What a callable that is no module holds, by name. Reproducer scripts carry this source."""
     if isinstance(function, functools.partial):
-        return reached_by(function.func) | dict(enumerate(function.args)) | function.keywords  # type: ignore[operator]
+        return reached_by(function.func) | dict(enumerate(function.args)) | function.keywords
     owner = getattr(function, "__self__", function)
     if isinstance(owner, torch.nn.Module):
         return {"model": owner}
@@ -79,7 +80,9 @@ def whole_model(model: Any, example: Any, unit: Unit) -> Unit:
     if len(examples) > 1:
         raise UsageError("an audit takes one example; put the arguments of one call in a tuple")
     refuse_misfit(signature_of(model), examples[0], "model")
-    free = {str(name): each for name, each in reached_by(model).items() if isinstance(each, nn.Parameter)}
+    free: Tensors = {
+        str(name): each for name, each in reached_by(model).items() if isinstance(each, nn.Parameter)
+    }
     unit = replace(unit, function=model, arguments=examples[0], modules=modules_of(model), free_tensors=free)
     tensors = [*unit.parameters.values(), *find_tensors(unit.arguments).values()]
     if not tensors or any(tensor.is_meta for tensor in tensors):

@@ -9,7 +9,7 @@ from normlab.ops.op import Tensors
 
 
 def make_inputs(case: Case, device: str) -> Tensors:
-    """Dense x, weight, bias and dy. script.py.j2 writes the same steps out, and a test holds the two together."""
+    """Dense x, weight, bias and dy. script.py.j2 has the same steps, and a test holds the two together."""
     recipe, dtype, width = case.input, torch_dtype(case.dtype), case.width
     parameter_dtype = torch_dtype(case.usage.parameter_dtype or case.dtype)
     # Drawn on the CPU unless that is slow, so that a case has the same values on every machine.

@@ -177,6 +177,7 @@ def test_the_command_saves_the_module_and_takes_allow(tmp_path, capsys):
 
 
 @long
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "module", "location"),
     [
@@ -191,10 +192,9 @@ def test_ligers_dropped_kernels_are_found_in_real_models(name, module, location)
 
 
 @long
+@pytest.mark.gpu  # a CPU takes over a minute for each seed
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
 @pytest.mark.parametrize("name", ["llama", "mixtral", "gpt2", "bert", "vit"])
-def test_a_sound_transformer_has_no_fault(name, dtype, device):
-    if device == "cpu" and dtype != "bf16":
-        pytest.skip("a CPU takes about a minute for each")
-    for seed in range(5 if device == "cuda" else 1):
+def test_a_sound_transformer_has_no_fault(name, dtype):
+    for seed in range(5):
         audit(f"{name}_{dtype}", "compiled,replay", seed=seed).assert_ok()

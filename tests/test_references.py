@@ -56,7 +56,7 @@ def test_a_sound_kernel_passes_eager_and_compiled(name):
     assert results.one(mode="compiled").evidence.graphs and not any(each.faulty for each in results.probes)
 
 
-@pytest.mark.parametrize("seeds", [2, pytest.param(40, marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [2, pytest.param(40, marks=[pytest.mark.long, pytest.mark.gpu])])
 @pytest.mark.parametrize("name", ["sensitive", "steps", "attention", "total"])
 def test_rounding_is_no_fault_however_it_grows(name, seeds):
     code = {role: target("ops", f"{name}_{role}") for role in ("reference", "example")}

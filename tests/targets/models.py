@@ -1,6 +1,5 @@
 """Models for audits. Each public function takes the device and returns (model, example)."""
 
-import os
 import sys
 
 import torch
@@ -153,7 +152,7 @@ for _name in ("llama", "mixtral", "gpt2", "bert", "vit"):
 def pretrained_gpt2(device):
     import transformers as hf
 
-    source = os.environ.get("GPT2_FOLDER", "openai-community/gpt2")
+    source = "openai-community/gpt2"
     text = "A kernel that never runs returns whatever its buffer held, and a test can pass by luck."
     tokens = hf.AutoTokenizer.from_pretrained(source)(text, return_tensors="pt").input_ids.to(device)
     return hf.GPT2LMHeadModel.from_pretrained(source).to(device), {"input_ids": tokens, "labels": tokens}

@@ -4,6 +4,7 @@ from normlab.core.cases import Case
 from normlab.core.finding import Kind
 from normlab.core.measurement import Measurement
 from normlab.diagnose.detector import Detector, Explanation
+from normlab.diagnose.general import unrepeatable
 from normlab.diagnose.trials import Trials
 
 KIND = Kind(
@@ -23,11 +24,11 @@ def probes(trials: Trials) -> list[Case]:
 
 
 def explain(failure: Measurement, trials: Trials) -> Explanation | None:
-    if (
-        not failure.case.usage.side_stream
-        or not failure.faulty
-        or not trials.cures(failure, side_stream=False)
-    ):
+    if not failure.case.usage.side_stream or not failure.faulty:
+        return None
+    # A target that varies on the default stream too could pass one control by luck.
+    varies = any(trials.run(case).faulty for case in unrepeatable.probes(trials))
+    if varies or not trials.cures(failure, side_stream=False):
         return None
     return Explanation(
         "The same call is right on the default stream.", "a current stream other than the default"

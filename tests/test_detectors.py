@@ -96,6 +96,12 @@ def test_no_probe_is_wrong_on_other_seeds(correct, op):
     assert [str(each.case) for each in again if each.faulty] == []
 
 
+def test_two_sums_that_are_both_near_zero_are_no_fault():
+    kernel = target("correct", "RoundsTwice")
+    cases = [normlab.Case(kernel, "eager", "fp16", (2050, 2), op="rms_norm", seed=seed) for seed in range(60)]
+    assert all(each.having("ok") == ("y", "dx", "dw") for each in normlab.judge(cases))
+
+
 def test_a_kernel_without_backward_compiles_too():
     results = normlab.judge(normlab.cases(CORRECT[4][0], "replay", shape=SMALL))
     seen = results.one()

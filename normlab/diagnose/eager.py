@@ -9,6 +9,7 @@ from normlab.core.finding import Finding, Kind, symptom
 from normlab.core.measurement import Comparison, Measurement
 from normlab.diagnose.detector import Detector, Explanation
 from normlab.diagnose.detectors import detectors_for
+from normlab.diagnose.general import special_case
 from normlab.diagnose.raising import printed_by
 from normlab.diagnose.trials import CURED_BY, Trials, is_clear
 
@@ -160,6 +161,7 @@ def eager_findings(sightings: list[Sighting], accounted: set[str], trials: Trial
     by_cause: dict[tuple[str, str], list[Sighting]] = {}
     for sighting in sightings:
         is_vague = sighting.detector.kind.name in (UNEXPLAINED.name, "gradient-formula")
+        is_vague |= sighting.detector is special_case.OF_INPUT
         if not (is_vague and set(sighting.measurement.faulty) <= accounted):
             by_cause.setdefault(sighting.cause, []).append(sighting)
     in_order = sorted(by_cause.values(), key=lambda group: group[0].detector.kind == UNEXPLAINED)

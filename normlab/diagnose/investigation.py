@@ -153,7 +153,10 @@ def _probe_and_explain(requested: list[Case], trials: Trials, allowed: tuple[str
     measured = [trials.unsettled(each) for each in probes] + [trials.run(case) for case in eager_cases]
     sightings = [each for measurement in measured for each in eager.sightings_in(measurement, trials)]
     spoiled_by = eager.spoiled_on_plain_input(sightings, trials)
-    findings += eager.eager_findings(sightings, set(spoiled_by), trials)
+    accounted = set(spoiled_by)
+    if trials.base.formula and convention.KIND.name not in allowed:
+        accounted.update(trials.run(trials.base).gradients)
+    findings += eager.eager_findings(sightings, accounted, trials)
     explained = {each.measurement.case for each in sightings if each.explains_result}
     findings += raising.raised_findings(
         [each for each in measured if each.case not in explained], raising.eager_kind

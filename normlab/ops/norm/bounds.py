@@ -15,6 +15,8 @@ from normlab.ops.norm.variant import Variant
 from normlab.ops.norm.varied import varied_steps
 from normlab.ops.op import Tensors
 
+FEW_COLUMNS = 3
+
 
 def _steps(x: Tensor, weight: Tensor, bias: Tensor, case: Case) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     centred = case.op == "layer_norm"
@@ -88,7 +90,10 @@ def add_up(total: Expected | None, share: Expected) -> Expected:
     return Expected(total.value + share.value, terms, slack, total.yardstick + share.yardstick)
 
 
-def with_summation_slack(total: Expected, rows: int) -> Expected:
+def with_summation_slack(total: Expected, rows: int, dtype: torch.dtype) -> Expected:
     """Adding rows one by one, as atomics do, is sound, and its error grows with the root of their count."""
     summation = FP32_ROUNDING * (1 + 0.3 * rows**0.5) * total.terms.maximum(total.value.abs())
+    if total.value.numel() < FEW_COLUMNS:
+        # So few sums can all be near 0 by chance, while terms that were rounded once leave the usual error.
+        summation = summation + 0.3 * torch.finfo(dtype).eps * total.terms
     return replace(total, slack=total.slack + summation)

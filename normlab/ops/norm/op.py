@@ -85,7 +85,7 @@ class NormOp(Op):
                 else:
                     totals[name] = add_up(totals.get(name), expected[name])
         for name, total in totals.items():
-            tallies[name].add(flat[name], with_summation_slack(total, self.case.rows))
+            tallies[name].add(flat[name], with_summation_slack(total, self.case.rows, tallies[name].dtype))
         return {
             name: Comparison("wrong", problem, reason=Reason.MALFORMED)
             if problem

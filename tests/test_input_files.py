@@ -58,6 +58,7 @@ def test_the_gpt2_sample_has_outlier_channels():
     assert not normlab.check("triton", dtypes="bf16", modes="eager", input_file="gpt2").findings
 
 
+@pytest.mark.long
 def test_a_fault_keeps_its_kind_on_captured_input():
     results = normlab.check(
         layernorm_specimens.target("padding-in-variance"), modes="eager", input_file="gpt2", layer="h.0.ln_1"

@@ -20,7 +20,8 @@ def run(*command, cwd):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_normlab_checks_renders_and_copies_its_notebooks(tmp_path, source):
     project, work = tmp_path / "project", tmp_path / "work"
     project.mkdir(), work.mkdir()

@@ -12,11 +12,7 @@ from normlab.diagnose.detectors import detectors_for
 
 NOTES = ("rounding", "scalar-widened", "refused")
 ON_A_GPU = ("index-overflow", "stream-ignored")
-QUICK = (
-    "kernel-dropped",
-    "padding-in-variance",
-    "shared-state",
-)  # test_detectors.py has every kind, in torch
+QUICK = ("kernel-dropped", "padding-in-variance")  # test_detectors.py has every kind, in torch
 FAULTS = [
     pytest.param(
         kind, marks=[pytest.mark.gpu] * (kind in ON_A_GPU) + [pytest.mark.long] * (kind not in QUICK)
@@ -68,6 +64,7 @@ def test_a_note_is_no_fault(kind):
     assert not results.faults and (kind in [finding.kind for finding in results.findings]) == expected
 
 
+@pytest.mark.long
 def test_the_sound_one_is_quiet():
     assert {finding.kind for finding in check("sound").findings} <= {"rounding"}
 
@@ -78,6 +75,7 @@ def test_the_location_is_the_line_of_the_cast():
     assert "n_cols.to(" in layernorm_specimens.source("kernel-dropped").splitlines()[int(line) - 1]
 
 
+@pytest.mark.long
 def test_a_stray_load_is_found_at_its_line_and_by_its_script(tmp_path):
     (finding,) = check("out-of-bounds").faults
     line = int(finding.location.split(":")[1])
@@ -89,6 +87,7 @@ def test_a_stray_load_is_found_at_its_line_and_by_its_script(tmp_path):
         assert done.returncode == code and ("out-of-bounds load" in done.stderr) == bool(code), done.stderr
 
 
+@pytest.mark.long
 def test_what_a_cpu_cannot_judge_is_a_gap(device):
     results = check("sound")
     verdicts = {each.first.verdict for each in results.probes if each.case.rows >= 2**16}

@@ -4,12 +4,13 @@ It needs only results: the true one, some sound ones, and pairs of true ones fro
 """
 
 import math
+from collections import deque
 from dataclasses import dataclass, replace
 
 import torch
 
 from normlab.compare.tally import Expected, Tally, compare_exactly
-from normlab.compare.tensors import as_rows, row_chunks
+from normlab.compare.tensors import as_rows, row_chunks, same_bits
 from normlab.core.measurement import Comparison
 
 FP32_ROUNDING = 2.0**-24
@@ -36,6 +37,7 @@ class Estimate:
         self._squared_response = torch.zeros_like(self.true, dtype=torch.float64)
         self._step = torch.zeros_like(self._squared_response)
         self._pairs = 0
+        self._compared: deque[tuple[torch.Tensor, tuple[torch.dtype, bool], Comparison]] = deque(maxlen=2)
         self._lowest = self._highest = self.true  # of an integer result, over all that is sound
         self.rounding_noise = torch.zeros((), device=self.true.device)  # see Truth
 
@@ -113,7 +115,15 @@ class Estimate:
         return Expected(true, terms, slack, yardstick)
 
     def compare(self, got: torch.Tensor, dtype: torch.dtype, tf32: bool = False) -> Comparison:
-        """`dtype` is the precision to hold a floating tensor to."""
+        """`dtype` is the precision to hold a floating tensor to. Most probes repeat a result to the bit."""
+        for earlier, settings, comparison in self._compared:
+            if settings == (dtype, tf32) and same_bits(earlier, got):
+                return comparison
+        comparison = self._compare_anew(got, dtype, tf32)
+        self._compared.append((got, (dtype, tf32), comparison))
+        return comparison
+
+    def _compare_anew(self, got: torch.Tensor, dtype: torch.dtype, tf32: bool) -> Comparison:
         if not self.true.is_floating_point():
             return compare_exactly(got, self.true, (self._lowest <= got) & (got <= self._highest))
         tally = Tally(dtype, got.shape, got.device)

@@ -1,12 +1,14 @@
 """Did torch.compile change a kernel's result, is that a bug or rounding, and why?"""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from normlab.core.cases import Case, Recipe
     from normlab.core.errors import UsageError
     from normlab.ops.norm.capture import capture
+    from normlab.params.notebook import defined
     from normlab.params.parameters import cases, parameters
     from normlab.publish.data import load
     from normlab.publish.report import Report
@@ -32,6 +34,7 @@ __all__ = [
     "cases",
     "check",
     "code",
+    "defined",
     "differences",
     "environment",
     "implementations",
@@ -54,6 +57,7 @@ _HOMES = {
     "core.cases": ("Case", "Recipe"),
     "core.errors": ("UsageError",),
     "ops.norm.capture": ("capture",),
+    "params.notebook": ("defined",),
     "params.parameters": ("cases", "parameters"),
     "publish.data": ("load",),
     "publish.report": ("Report",),
@@ -66,6 +70,9 @@ _HOMES = {
     "studies.speed": ("implementations", "time_calls", "time_kernels"),
     "studies.versions": ("affected_releases", "scan_versions", "use_liger"),
 }
+
+if "IPython" in sys.modules:
+    importlib.import_module(f"{__name__}.params.notebook").follow()
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of these
 

@@ -14,13 +14,13 @@ from typing import Any
 from normlab.core.privacy import public_path
 
 
-def _shell() -> Any:
+def running_shell() -> Any:
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def executed_cells() -> list[str]:
     """The cells run so far, or the running script as one cell."""
-    if shell := _shell():
+    if shell := running_shell():
         return list(shell.history_manager.input_hist_parsed)
     script = getattr(sys.modules["__main__"], "__file__", "")
     return [Path(script).read_text()] if script.endswith(".py") else []
@@ -61,7 +61,7 @@ def _compiled(text: str) -> list[CodeType]:
 
 def _magic_cells() -> Iterator[str]:
     """The bodies of cells under a magic such as %%time, which Python keeps no source for."""
-    for cell in reversed(_shell().history_manager.input_hist_raw if _shell() else []):
+    for cell in reversed(running_shell().history_manager.input_hist_raw if running_shell() else []):
         if cell.lstrip().startswith("%%"):
             yield "\n" + cell.lstrip().partition("\n")[2]
 

@@ -12,7 +12,7 @@ from normlab.core.finding import FAULT_KINDS, NOTE_KINDS
 from normlab.core.modes import MODES
 from normlab.core.privacy import scrub
 from normlab.core.targets import locate
-from normlab.params import values
+from normlab.params import notebook, parameter_cell, values
 from normlab.params.cell_source import executed_cells
 
 MAX_CASES = 2000
@@ -75,10 +75,43 @@ class Parameters(SimpleNamespace):
         return scrub("\n".join(f"{name} = {shown(name, value)}" for name, value in vars(self).items()))
 
 
-def parameters(**given: Any) -> Parameters:
-    """Converts and checks a notebook's parameters, and refuses any other that papermill passed in."""
+class CellParameters:
+    """The parameter cell's values, converted. Each is read when it is used, so none is ever out of date."""
+
+    __slots__ = ("_own",)
+
+    def __init__(self, own: tuple[str, ...]) -> None:
+        self._own = own
+
+    def __dir__(self) -> list[str]:
+        return parameter_cell.checked_names([*PARSERS, *self._own])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in dir(self):
+            raise UsageError(f"the parameter cell does not set {name}; it sets {', '.join(dir(self))}")
+        return parse(name, notebook.namespace()[name])
+
+    def converted(self) -> Parameters:
+        return Parameters(**{name: getattr(self, name) for name in self.__dir__()})
+
+    def __repr__(self) -> str:
+        return repr(self.converted()) if parameter_cell.names() else ""
+
+
+def parameters(*own: str, **given: Any) -> Any:
+    """Converts and checks a notebook's parameters, and refuses any other that papermill passed in.
+
+    Unless they are `given`, they are the parameter cell's. `own` names any there that normlab does not know.
+    """
+    if not given:
+        from_cell = CellParameters(own)
+        if parameter_cell.names():
+            from_cell.converted()  # so that a bad value is refused before any work
+        return from_cell
     for cell in executed_cells()[-3:]:
-        if cell.startswith("# Parameters\n"):  # how papermill heads the cell that it injects
+        if cell.startswith(parameter_cell.INJECTED_HEADING):
             refuse_unknown(re.findall(r"^(\S+) = ", cell, re.MULTILINE), given)
     return Parameters(**{name: parse(name, value) for name, value in given.items()})
 

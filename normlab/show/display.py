@@ -50,6 +50,11 @@ def paragraph(text: str, strong: bool = False) -> Shown:
     )
 
 
+def answer(text: str) -> Shown:
+    style = "border-left:4px solid #0072b2;padding:.3em .8em;font-size:1.15em"
+    return Shown(textwrap.fill(text, 110), f'<p style="{style}"><strong>{_html(text)}</strong></p>')
+
+
 def bullets(title: str, items: list[str]) -> Shown:
     lines = (textwrap.fill(item, 110, initial_indent="  - ", subsequent_indent="    ") for item in items)
     html = "".join(f"<li>{_html(item)}</li>" for item in items)

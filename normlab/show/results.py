@@ -11,7 +11,8 @@ from normlab.core.errors import UsageError
 from normlab.core.finding import Finding, listed, symptom
 from normlab.core.measurement import Measurement
 from normlab.diagnose import gaps
-from normlab.show import display, tables
+from normlab.params.notebook import planted_kinds
+from normlab.show import display, tables, wording
 from normlab.show.records import case_record, finding_record, measurement_records
 
 
@@ -34,6 +35,16 @@ class Results:
     @property
     def faults(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "fault"]
+
+    @property
+    def planted(self) -> list[str]:
+        """The demonstrations: specimens, and a cell's kernel that has just the faults that it marks."""
+
+        def is_planted(name: str) -> bool:
+            kinds = {finding.kind for finding in self.faults if finding.case.name == name}
+            return name.startswith(wording.SPECIMEN_PREFIX) or bool(kinds and kinds == planted_kinds(name))
+
+        return list(filter(is_planted, dict.fromkeys(each.case.name for each in self)))
 
     def __iter__(self) -> Iterator[Measurement]:
         return iter(self.measurements)

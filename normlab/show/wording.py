@@ -1,0 +1,64 @@
+"""The words that pages use for targets, releases and sizes of error."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+SPECIMEN_PREFIX = "layernorm_specimens."
+OLD_TORCH = "torch 2.10 and older"  # the releases that replay stands for
+SLIGHT, GARBAGE = "slightly less exact", "garbage"
+GARBAGE_SHARE = 0.1  # of the values' own size: past it, not even the first digit holds
+SLIGHT_EXCESS = 10  # times the limit, which is one digit
+GRADES_NOTE = (
+    f"A result that is {SLIGHT} is past its limit by less than one digit. "
+    f"In {GARBAGE}, not even the first digit holds."
+)
+_NAMES = {
+    "triton": "our Triton kernel",
+    "torch": "PyTorch",
+    "liger": "Liger",
+    "inductor": "Inductor",
+    "cudnn": "cuDNN",
+}
+_OPS = {"layer_norm": "LayerNorm", "rms_norm": "RMSNorm"}
+
+
+def name(target: str) -> str:
+    """A target or an implementation, such as `triton (compiled)` or `liger==0.6.2`, as a reader knows it."""
+    if target.startswith("notebook_cell.py:"):
+        return target.partition(":")[2]
+    if known := re.fullmatch(rf"({'|'.join(_NAMES)})(?:==([\w.]+))?( \(.+\))?", target):
+        return " ".join(filter(None, [_NAMES[known[1]], known[2]])) + (known[3] or "")
+    return target
+
+
+def op_name(op: str) -> str:
+    return _OPS.get(op, op)
+
+
+def torch_release(environment: Mapping[str, Any]) -> str:
+    return f"torch {environment['torch'].partition('+')[0]}"
+
+
+def sentence(text: str) -> str:
+    """With a capital where it starts with a word of ours. A user's name for something keeps its case."""
+    return (
+        re.sub(r"^(our|the|on|in|with|compiling|nothing)\b(?= )", lambda word: word[0].capitalize(), text)
+        + "."
+    )
+
+
+def _number(row: Mapping[str, Any], key: str) -> float:
+    return math.nan if row.get(key) is None else row[key]
+
+
+def grade(row: Mapping[str, Any]) -> str:
+    """How bad a measurement's row is: SLIGHT, GARBAGE, or "" for anything between and for no fault."""
+    if row["verdict"] != "wrong":
+        return GARBAGE if row["verdict"] == "unwritten" else ""
+    bearable = GARBAGE_SHARE * math.hypot(_number(row, "mean"), _number(row, "std"))
+    if row.get("nan") or row.get("inf") or _number(row, "mean_abs") > bearable:
+        return GARBAGE
+    is_near_limit = _number(row, "error_ratio") <= SLIGHT_EXCESS * _number(row, "limit_ratio")
+    return SLIGHT if is_near_limit and _number(row, "max_abs") <= bearable else ""

@@ -1,0 +1,103 @@
+"""Editing and rerunning cells in a real kernel, with the ids that JupyterLab sends."""
+
+import os
+import re
+
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+from helpers import wait_until
+from normlab.params.notebook import INTERRUPTED
+
+DEFAULTS = '# Parameters: as you like\ndtypes = "bf16"\nseed = 1'
+
+
+class Notebook:
+    def __init__(self):
+        self.manager, self.client = start_new_kernel(env=os.environ)
+
+    def send(self, source, cell):
+        content = {"code": source, "silent": False, "stop_on_error": False}
+        request = self.client.session.msg("execute_request", content, metadata={"cellId": cell})
+        self.client.shell_channel.send(request)
+
+    def outputs(self):
+        texts = []
+        while (content := self.client.get_iopub_msg(timeout=120)["content"]).get("execution_state") != "idle":
+            texts += [content["data"]["text/plain"]] if "data" in content else content.get("traceback", [])
+        return " ".join(re.sub(r"\x1b\[[\d;]*m", "", " ".join(texts)).split())
+
+    def run(self, source, cell="other"):
+        self.send(source, cell)
+        return self.outputs()
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    started = Notebook()
+    while started.client.iopub_channel.msg_ready():
+        started.client.get_iopub_msg()
+    yield started
+    started.client.stop_channels()
+    started.manager.shutdown_kernel()
+
+
+@pytest.fixture
+def notebook(kernel):
+    kernel.run(DEFAULTS, "parameters")
+    kernel.run("import normlab as nl\np = nl.parameters()", "imports")
+    return kernel
+
+
+def test_a_changed_parameter_is_read_at_once(notebook):
+    assert notebook.run("p.dtypes") == "('bf16',)"
+    notebook.run(DEFAULTS.replace("bf16", "float16"), "parameters")
+    assert notebook.run("p.dtypes") == "('fp16',)"
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (DEFAULTS.replace("dtypes", "dtpyes"), "did you mean dtypes"),
+        (DEFAULTS.replace("dtypes", "dtype"), "does not set dtypes"),
+        (DEFAULTS + '\ndtype = "fp16"', "both dtype and dtypes"),
+        (DEFAULTS + "\nseed = 2", "sets seed twice"),
+        (DEFAULTS.replace("bf16", "fp8"), "unknown dtype 'fp8'"),
+    ],
+)
+def test_a_slip_in_the_parameter_cell_is_an_error(notebook, source, words):
+    notebook.run(source, "parameters")
+    assert words in notebook.run("p.dtypes")
+
+
+def test_a_changed_parameter_withdraws_the_conclusions(notebook):
+    notebook.run("report = nl.Report()", "report")
+    assert notebook.run("report.answer(f'Yes, at {p.seed}.')", "answer") == "Yes, at 1."
+    assert notebook.run("report.conclude('a', 'Planted.', planted=True)") == "Demonstration: Planted."
+    summary = notebook.run("report.finish()")
+    assert summary.startswith("Yes, at 1. No cell that has run uses dtypes") and "To share" in summary
+    assert "Planted" not in summary
+    assert notebook.run(DEFAULTS.replace("1", "2"), "parameters").count("Out of date: dtypes and seed") == 3
+    assert notebook.run("report.finish()").startswith("UsageError: dtypes and seed changed")
+
+
+def test_a_new_report_withdraws_the_old_ones_conclusions(notebook):
+    notebook.run("report = nl.Report()", "report")
+    notebook.run("report.answer('Yes.')", "answer")
+    assert notebook.run("report = nl.Report()", "report").startswith("Out of date")
+
+
+@pytest.mark.parametrize("cell", ["kernel", None])
+def test_a_renamed_function_is_not_judged_under_its_old_name(notebook, cell):
+    notebook.run("def old(): pass", cell)
+    assert notebook.run("nl.defined('old').__name__") == "'old'"
+    notebook.run("def new(): pass", cell)
+    assert "no cell now defines old. The latest definitions are new" in notebook.run("nl.defined('old')")
+    assert notebook.run("nl.defined('new').__name__") == "'new'"
+
+
+def test_an_interrupt_prints_one_line(notebook, tmp_path):
+    notebook.send(f"import time\nopen({str(tmp_path / 'up')!r}, 'w')\ntime.sleep(100)", "other")
+    wait_until((tmp_path / "up").exists)
+    notebook.manager.interrupt_kernel()
+    assert notebook.outputs() == INTERRUPTED

@@ -8,7 +8,7 @@ report: $(VENV)/.installed
 	$(BIN)/normlab render
 
 lab: $(VENV)/.installed
-	$(BIN)/jupyter lab notebooks
+	PATH="$$(cd $(BIN) && pwd):$$PATH" $(BIN)/jupyter lab notebooks
 
 install: $(VENV)/.installed
 

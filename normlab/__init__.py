@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from normlab.show.tables import program_diff
     from normlab.studies.auditing import audit, layer_errors
     from normlab.studies.checking import check
+    from normlab.studies.elements import worst_elements
     from normlab.studies.judging import captured, differences, environment, judge, tensors, train
     from normlab.studies.speed import implementations, time_calls, time_kernels
     from normlab.studies.versions import affected_releases, scan_versions, use_liger
@@ -50,6 +51,7 @@ __all__ = [
     "time_kernels",
     "train",
     "use_liger",
+    "worst_elements",
 ]
 
 # Imported on first use: the worker shares this package, and has neither pandas nor matplotlib.
@@ -66,6 +68,7 @@ _HOMES = {
     "show.tables": ("program_diff",),
     "studies.auditing": ("audit", "layer_errors"),
     "studies.checking": ("check",),
+    "studies.elements": ("worst_elements",),
     "studies.judging": ("captured", "differences", "environment", "judge", "tensors", "train"),
     "studies.speed": ("implementations", "time_calls", "time_kernels"),
     "studies.versions": ("affected_releases", "scan_versions", "use_liger"),

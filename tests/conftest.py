@@ -1,6 +1,7 @@
 import logging
 import os
 import runpy
+import shutil
 
 import pytest
 import torch
@@ -38,3 +39,20 @@ def run_script(tmp_path, monkeypatch):
     yield run
     torch.use_deterministic_algorithms(False)
     torch._inductor.config.force_disable_caches = caches_were_off
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not chromium:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        quiet = [
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--disable-quic",
+            "--disable-sync",
+        ]
+        yield playwright.chromium.launch(executable_path=chromium, args=quiet)

@@ -70,6 +70,7 @@ def test_a_slip_in_the_parameter_cell_is_an_error(notebook, source, words):
     assert words in notebook.run("p.dtypes")
 
 
+@pytest.mark.long
 def test_a_changed_parameter_withdraws_the_conclusions(notebook):
     notebook.run("report = nl.Report()", "report")
     assert notebook.run("report.answer(f'Yes, at {p.seed}.')", "answer") == "Yes, at 1."
@@ -81,6 +82,7 @@ def test_a_changed_parameter_withdraws_the_conclusions(notebook):
     assert notebook.run("report.finish()").startswith("UsageError: dtypes and seed changed")
 
 
+@pytest.mark.long
 def test_a_new_report_withdraws_the_old_ones_conclusions(notebook):
     notebook.run("report = nl.Report()", "report")
     notebook.run("report.answer('Yes.')", "answer")

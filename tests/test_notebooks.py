@@ -1,7 +1,6 @@
 """The real notebooks: through render, through papermill, and in a browser."""
 
 import json
-import os
 import re
 import shutil
 import socket
@@ -55,23 +54,6 @@ def rendered(tmp_path_factory):
     return folder / "out"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not chromium:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        quiet = [
-            "--disable-background-networking",
-            "--disable-component-update",
-            "--disable-quic",
-            "--disable-sync",
-        ]
-        yield playwright.chromium.launch(executable_path=chromium, args=quiet)
-
-
 def conclusions(folder, name):
     return " ".join(data.read(folder / f"{name}.json")["conclusions"])
 
@@ -84,7 +66,8 @@ def test_a_source_notebook_has_no_outputs_and_shows_every_parameter(notebook):
 
 
 def test_the_notebooks_reach_their_findings(rendered, device):
-    assert "unwritten in replay" in conclusions(rendered, "01_reproduce")
+    answer = data.read(rendered / "01_reproduce.json")["answer"]
+    assert answer.startswith("Yes. On torch") and "removes Liger 0.6.2's LayerNorm kernel" in answer
     cause = conclusions(rendered, "02_root_cause")
     assert (
         "goes wrong is Inductor" in cause
@@ -104,6 +87,8 @@ def test_the_notebooks_reach_their_findings(rendered, device):
     assert ("nothing to time" in conclusions(rendered, "05_performance")) == (device == "cpu")
     mine = normlab.load(rendered / "06_your_kernel.json", "findings").query("severity == 'fault'")
     assert list(mine.kind) == ["padding-in-variance", "cancellation"]
+    assert "planted in my_norm" in conclusions(rendered, "06_your_kernel")
+    assert "my_norm" not in (rendered / "README.md").read_text().partition("## Verdicts")[2]
 
 
 @pytest.mark.long
@@ -111,10 +96,10 @@ def test_the_notebooks_bear_targets_that_raise_repeat_or_do_not_compile(tmp_path
     (tmp_path / "awkward.yaml").write_text(AWKWARD_BATCH % {"raises": target("hostile", "raises")})
     assert cli("render", tmp_path / "awkward.yaml", "--out", tmp_path / "out") == 0
     reproduced = conclusions(tmp_path / "out", "01_reproduce")
-    assert "output is not judged in replay" in reproduced and "is missing (it raised) when" in reproduced
+    assert reproduced.startswith("This run cannot say") and "raises raised in y" in reproduced
     assert "No stage goes wrong with Liger 0.6.3" in conclusions(tmp_path / "out", "02_root_cause")
     precision = conclusions(tmp_path / "out", "03_precision")
-    assert "raises raised in y" in precision and "liger==0.8.7 was not judged" in precision
+    assert "raises raised in y" in precision and "Liger 0.8.7 was not judged" in precision
     assert " nan" not in reproduced + precision
 
 
@@ -177,12 +162,43 @@ def test_pages_open_offline_with_the_finding_first(rendered, browser):
         page.on("request", lambda request, seen=requests: seen.append(request.url))
         page.goto(file.as_uri())
         assert [url for url in requests if not url.startswith("data:")] == [file.as_uri()]
-        assert page.locator("h2").first.inner_text() == "Findings"
+        assert page.locator("#answer").bounding_box()["y"] < 200
         assert page.locator("script, [onerror], details[open]").count() == 0
         assert all(len(image.get_attribute("alt")) > 20 for image in page.locator("img").all())
         if file.stem in ("index", "03_precision"):
             assert HOSTILE_NAME in page.inner_text("body") and page.locator("img").count()
         page.close()
+
+
+def test_the_first_screen_has_the_answer_and_its_figure(rendered, browser):
+    page = browser.new_page(viewport={"width": 1280, "height": 800})
+    page.goto((rendered / "index.html").as_uri())
+    assert "compiling removes Liger 0.6.2's LayerNorm kernel" in page.inner_text("h1")
+    assert page.locator("dt").all_inner_texts() == ["Why", "What to do", "Who is affected"]
+    figure = page.locator("#answer img").bounding_box()
+    assert figure["y"] + figure["height"] / 2 < 800
+    page.get_by_role("link", name="Does compiling change").click()
+    assert page.inner_text("#answer").startswith("Yes.")
+    page.get_by_role("link", name="All results").click()
+    assert page.url.endswith("/index.html")
+
+
+def test_pages_fit_a_phone(rendered, browser):
+    page = browser.new_page(viewport={"width": 390, "height": 844})
+    for file in rendered.glob("*.html"):
+        page.goto(file.as_uri())
+        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+        assert page.evaluate("document.documentElement.scrollWidth") == 390, file.name
+        edges = page.locator("td, pre, img").evaluate_all(
+            "all => all.map(each => each.getBoundingClientRect().right)"
+        )
+        assert max(edges) <= 390, file.name
+    page.goto((rendered / "index.html").as_uri())
+    figure = page.locator("#answer img")
+    figure.click()
+    assert figure.evaluate("image => image.width == image.naturalWidth && image.width > 1000")
+    page.mouse.click(100, 100)
+    assert figure.bounding_box()["width"] < 390
 
 
 def run_papermill(tmp_path, notebook, *parameters):
@@ -293,7 +309,24 @@ def choose(page, menu, item):
     page.locator(".lm-Menu-itemLabel").get_by_text(item, exact=True).click()
 
 
-def test_run_all_in_jupyterlab_then_edit_the_kernel_and_run_again(tmp_path, open_in_lab):
+def edit(page, old, new):
+    script = """([old, replacement]) => {
+        const cells = [...jupyterapp.shell.currentWidget.content.model.cells].map(cell => cell.sharedModel);
+        const cell = cells.find(cell => cell.cell_type == "code" && new RegExp(old).test(cell.source));
+        cell.setSource(cell.source.replace(new RegExp(old), replacement));
+    }"""
+    page.evaluate(script, [old, new])
+
+
+def exported(page):
+    page.get_by_role("menuitem", name="File", exact=True).click()
+    page.locator(".lm-Menu-itemLabel").get_by_text("Save and Export Notebook As").click()
+    with page.expect_download() as download:
+        page.locator(".lm-Menu-itemLabel").get_by_text("Normlab", exact=True).click()
+    return download.value.path().read_text()
+
+
+def test_in_jupyterlab_rename_the_kernel_fix_it_run_again_and_share(tmp_path, open_in_lab):
     source = (ROOT / "notebooks" / "06_your_kernel.ipynb").read_text()
     for default, quick in (
         ("4,128,768", "8,96"),
@@ -304,18 +337,30 @@ def test_run_all_in_jupyterlab_then_edit_the_kernel_and_run_again(tmp_path, open
         source = source.replace(json.dumps(f'= "{default}"')[1:-1], json.dumps(f'= "{quick}"')[1:-1])
     (tmp_path / "mine.ipynb").write_text(source)
     page = open_in_lab("mine.ipynb")
-    choose(page, "Run", "Run All Cells")
-    page.locator(".jp-RenderedImage img").first.wait_for(state="attached")
     outputs = page.locator(".jp-OutputArea-output")
-    assert outputs.get_by_text("Fault: padding-in-variance").count()
 
-    page.evaluate("""() => {
-        const cells = [...jupyterapp.shell.currentWidget.content.model.cells].map(cell => cell.sharedModel);
-        const kernel = cells.find(cell => cell.source.includes("def my_kernel"));
-        kernel.setSource(kernel.source.replace(/centred = .*to mend it: /, "centred = "));
-    }""")
-    choose(page, "Run", "Run All Cells")
-    outputs.get_by_text("planted fault. No fault was found").first.wait_for(state="attached")
+    def run_all_until(text):
+        choose(page, "Run", "Run All Cells")
+        outputs.get_by_text(text).first.wait_for(state="attached")
+
+    run_all_until("To share this")
+    assert outputs.get_by_text("planted in my_norm as a demonstration: padding-in-variance").count() == 2
+
+    edit(page, "def my_norm", "def renamed")
+    run_all_until("no cell now defines my_norm. The latest definitions are my_kernel and renamed")
+    assert not outputs.get_by_text("planted in my_norm").count()
+
+    edit(page, '"my_norm"', '"renamed"')
+    edit(page, "centred = .*to fix it: ", "centred = ")
+    run_all_until("To share this")
+    assert outputs.get_by_text("No fault was found in renamed").count() == 2
+    assert not outputs.get_by_text("padding-in-variance").count()
+
+    shared = exported(page)
+    assert "<strong>No fault was found in renamed" in shared and "data:image/png" in shared
+    assert "&lt;p&gt;" not in shared and "This run failed" not in shared
+    edit(page, "seed = 42", "seed = 7")
+    assert "edited after it ran" in exported(page)
 
 
 def test_interrupting_stops_the_worker_and_leaves_the_kernel_usable(tmp_path, open_in_lab):

@@ -6,6 +6,7 @@ notebook on the screen still has that function.
 
 import ast
 import functools
+import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -70,6 +71,19 @@ def namespace() -> dict[str, Any]:
 
 def cells() -> list[Cell]:
     return list(_cells)
+
+
+def digest(source: str) -> str:
+    return hashlib.sha256(source.strip().encode()).hexdigest()[:12]
+
+
+def running_cell() -> Cell | None:
+    return _cells[-1] if _cells else None
+
+
+def was_run_again(cell: Cell | None) -> bool:
+    """Or deleted. Either way, what it gave is no longer on the screen."""
+    return cell is not None and cell not in _cells
 
 
 def _note_cell(info: Any) -> None:

@@ -63,7 +63,7 @@ def _shareable(value: Any) -> Any:
     return scrub(value) if isinstance(value, str) else value
 
 
-def _tidied(notebook: Any) -> Any:
+def tidied(notebook: Any) -> Any:
     """Without paths, progress bars and papermill's bookkeeping."""
     notebook.metadata.pop("papermill", None)
     notebook.cells = [
@@ -102,4 +102,4 @@ def execute(run: Run, staging: Path, bar: tqdm) -> tuple[Any, str | None]:
     if not error and not (staging / f"{run.name}.json").exists():
         error = "it ended without calling report.finish()"
     notebook = nbformat.read(output, as_version=4) if output.exists() else nbformat.v4.new_notebook()
-    return _tidied(notebook), error and scrub(" ".join(error.split()))[:500]
+    return tidied(notebook), error and scrub(" ".join(error.split()))[:500]

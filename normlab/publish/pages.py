@@ -2,6 +2,7 @@
 
 import base64
 import re
+import textwrap
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 import nbformat
+import pandas as pd
 from jinja2 import Environment, FileSystemLoader, select_autoescape
 from markupsafe import Markup
 from nbconvert.filters import markdown2html_mistune
@@ -18,10 +20,13 @@ from pygments.lexers import PythonLexer
 
 from normlab.core.errors import UsageError
 from normlab.core.files import write_whole
+from normlab.core.finding import listed
 from normlab.core.modes import REPLAY_NOTE
 from normlab.publish import data
 from normlab.publish.folder import PREVIOUS, Folder
-from normlab.publish.overview import verdict_table
+from normlab.publish.headline import headline, unplanted
+from normlab.publish.overview import VERDICTS_NOTE, verdict_table
+from normlab.show import display
 from normlab.show.records import hardware
 
 LIST_MARK = "<!-- Written by normlab render. -->"
@@ -31,6 +36,12 @@ def markdown_text(value: Any) -> str:
     """As text on one line, whatever it holds."""
     text = " ".join(str(value).split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"[\\`*\[\]|$~#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", text)
+
+
+def _label(run: dict[str, Any]) -> str:
+    """What tells one run of a notebook from another."""
+    given = "; ".join(f"{name} = {display.cell_text(value)}" for name, value in run["parameters"].items())
+    return textwrap.shorten(f"{run['name']}: {given}" if given else run["name"], 200, placeholder=" …")
 
 
 _JINJA = Environment(
@@ -44,6 +55,9 @@ _JINJA.filters |= {
     "text": markdown_text,
     "link": quote,
     "hardware": hardware,
+    "label": _label,
+    "shade": display.shade,
+    "table": lambda table: Markup(display.table(pd.DataFrame(table[1], columns=table[0])).html),
     "markdown": lambda source: Markup(markdown2html_mistune(source)),
     "python": lambda source: Markup(highlight(source, PythonLexer(), HtmlFormatter())),
 }
@@ -66,7 +80,10 @@ def key_figure(notebook: Any) -> dict[str, str] | None:
 
 def notebook_page(notebook: Any, run: dict[str, Any], content: dict[str, Any]) -> str:
     template = _JINJA.get_template("notebook.html.j2")
-    return template.render(cells=notebook.cells, run=run, content=content, title=run["title"])
+    figure = None if run["error"] else key_figure(notebook)
+    return template.render(
+        cells=notebook.cells, run=run, content=content, title=run["title"], key_figure=figure
+    )
 
 
 def put_findings_first(notebook: Any, run: dict[str, Any], content: dict[str, Any]) -> None:
@@ -89,12 +106,16 @@ def _described(folder: Folder, run: dict[str, Any]) -> dict[str, Any]:
 
 def write_index(folder: Folder) -> None:
     runs = [_described(folder, run) for _, run in sorted(folder.runs.items())]
-    measurements = [row for run in runs for row in run["content"].get("measurements", [])]
+    measurements = [row for run in runs for row in unplanted(run["content"], "measurements")]
+    unfinished = (run["name"] for run in runs if run["status"] != "ok" or run.get("overdue"))
     context = {
         "title": f"Results: {folder.path.resolve().name}",
         "runs": runs,
         "verdicts": verdict_table(measurements),
-        "replay_note": REPLAY_NOTE,
+        "verdicts_note": VERDICTS_NOTE,
+        "headline": headline(runs, folder.path),
+        "unfinished": listed(unfinished, most=4),
+        "replay_note": REPLAY_NOTE if any(row["mode"] == "replay" for row in measurements) else "",
         "environments": list({hardware(run["environment"]): run["environment"] for run in runs}.values()),
         "commands": list(dict.fromkeys(run["command"] for run in runs)),
     }

@@ -50,8 +50,8 @@ class Report:
     def __init__(self) -> None:
         self.environment = judging.environment()
         self._state = parameter_cell.state(CellParameters)
-        self._own_cell = notebook.cells()[-1:]
-        self._results: list[Results] = []
+        self._own_cell = notebook.running_cell()
+        self._added: list[tuple[notebook.Cell | None, Results]] = []
         self._answer = ""
         self._conclusions: dict[str, str] = {}
         self._tables: dict[str, list[dict[Any, Any]]] = {}
@@ -62,12 +62,16 @@ class Report:
     def has_gpu(self) -> bool:
         return self.environment["device"] != "cpu"
 
+    @property
+    def _results(self) -> list[Results]:
+        return [results for cell, results in self._added if not notebook.was_run_again(cell)]
+
     def _why_outdated(self) -> str:
         now = parameter_cell.state(CellParameters)
         changed = listed(name for name, was in self._state.items() if now.get(name) != was)
         if changed:
             return f"{changed} changed after the earlier cells ran; choose Run > Run All Cells"
-        if any(cell not in notebook.cells() for cell in self._own_cell):
+        if notebook.was_run_again(self._own_cell):
             return "the cell that starts the report was run again; choose Run > Run All Cells"
         return ""
 
@@ -86,7 +90,7 @@ class Report:
 
     def add(self, results: Results) -> Results:
         self._refuse_if_outdated()
-        self._results.append(results)
+        self._added.append((notebook.running_cell(), results))
         return results
 
     def add_table(self, name: str, frame: pd.DataFrame) -> pd.DataFrame:
@@ -120,7 +124,14 @@ class Report:
         return unused and f"No cell that has run uses {unused}, so that had no effect."
 
     def _planted_targets(self) -> list[str]:
-        return list(dict.fromkeys(name for each in self._results for name in each.planted))
+        """A fault that was not planted, in any of the results, makes its target a real finding."""
+        real = {
+            found.case.name
+            for each in self._results
+            for found in each.faults
+            if found.case.name not in each.planted
+        }
+        return sorted({name for each in self._results for name in each.planted} - real)
 
     def finish(self, data_file: str | Path | None = None) -> display.Shown:
         """Shows the summary, and saves the data where the caller or `normlab render` asks."""
@@ -133,7 +144,10 @@ class Report:
             extra = self._tables | summary | {"planted": self._planted_targets()}
             data.write(Path(path), data.document(environment, self._results, **extra))
         parts = [*map(display.answer, answers), *map(display.paragraph, [*details, HOW_TO_SHARE])]
-        return self._show(display.joined(parts), strict(summary | {"environment": environment}))
+        cells_run = sorted({notebook.digest(cell.source) for cell in notebook.cells()})
+        return self._show(
+            display.joined(parts), strict(summary | {"environment": environment, "cells": cells_run})
+        )
 
     def _shown(self) -> display.Shown:
         limits = "" if self.has_gpu else " Races, timings and a GPU's limits cannot show here."

@@ -12,6 +12,7 @@ import matplotlib as mpl
 import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from PIL import Image
 
 from normlab.show.records import hardware
 
@@ -36,7 +37,12 @@ class Picture:
             self.figure.savefig(
                 buffer, format="png", dpi=110, bbox_inches="tight", metadata={"Software": None}
             )
-        return buffer.getvalue()
+        # A results folder holds each figure several times, and a palette makes it a third of the size.
+        small = io.BytesIO()
+        Image.open(buffer).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(
+            small, "png", optimize=True
+        )
+        return small.getvalue()
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         data = {"image/png": base64.b64encode(self.png()).decode(), "text/plain": self.alt}
@@ -76,6 +82,11 @@ def legend(picture: Picture) -> None:
         entries |= dict(zip(labels, handles, strict=True))
     if entries:
         picture.figure.legend(entries.values(), entries.keys(), loc="outside right center", frameon=False)
+
+
+def side_by_side(index: Any, count: int) -> Any:
+    """The offset of one series from its tick, so that equal values do not hide each other."""
+    return 0.6 * ((index + 0.5) / count - 0.5)
 
 
 def line_style(index: int, marker: bool = True) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from typing import Any
 import pandas as pd
 
 from normlab.core.cases import shape_text
-from normlab.core.measurement import FAULTY
 from normlab.core.privacy import scrub
+from normlab.show import wording
 
 MAX_ROWS = 200
 
@@ -78,9 +78,19 @@ def cell_text(value: Any) -> str:
     return str(value)
 
 
-def _cell_html(text: str) -> str:
-    is_fault = text.partition(" ")[0] in FAULTY
-    return f'<td style="text-align:left{";font-weight:bold" * is_fault}">{_html(text)}</td>'
+def shade(text: str) -> str:
+    """The background of a table's cell that tells of a fault, darker for a graver one. Otherwise ""."""
+    if re.search(rf"\b(unwritten|crashed|kernel dropped)(?![\w-])|\bwrong\b.*{wording.GARBAGE}", text):
+        return "#f4a582"
+    if wrong := re.findall(r"\b(?:wrong|compile raised)\b[^;]*", text):
+        return "#fff3c4" if all(wording.SLIGHT in each for each in wrong) else "#fddbc7"
+    return ""
+
+
+def _cell_html(column: str, text: str) -> str:
+    marked = f";font-weight:bold;color:#000;background:{colour}" if (colour := shade(text)) else ""
+    text = wording.name(text) if column in ("target", "implementation") else text
+    return f'<td style="text-align:left{marked}" data-label="{escape(scrub(column))}">{_html(text)}</td>'
 
 
 def table(frame: pd.DataFrame) -> Shown:
@@ -94,12 +104,14 @@ def table(frame: pd.DataFrame) -> Shown:
         " ".join(map(str, name)).strip() if isinstance(name, tuple) else str(name) for name in cells.columns
     ]
     head = "".join(f'<th style="text-align:left">{_html(name)}</th>' for name in cells.columns)
-    rows = ["".join(map(_cell_html, row)) for row in cells.itertuples(index=False)]
+    rows = ["".join(map(_cell_html, cells.columns, row)) for row in cells.itertuples(index=False)]
     body = "".join(f"<tr>{row}</tr>" for row in rows)
     widths = [max(len(name), cells.iloc[:, i].str.len().max()) for i, name in enumerate(cells.columns)]
     lines = [cells.columns, *cells.itertuples(index=False)]
     plain = "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-    shown = Shown(plain, f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>")
+    shown = Shown(
+        plain, f'<table class="labelled"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+    )
     return (
         shown if len(frame) <= MAX_ROWS else joined([shown, paragraph(f"{len(frame) - MAX_ROWS} more rows.")])
     )

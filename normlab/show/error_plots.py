@@ -1,19 +1,24 @@
 """Figures of errors: by size, by place, and as the input gets harder."""
 
+import textwrap
+
 import numpy as np
 import pandas as pd
-import seaborn as sns
+from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 
 from normlab.core.cases import Case, shape_text
-from normlab.core.measurement import ABSOLUTE_OCTAVES, SPACING_OCTAVES, Measurement
+from normlab.core.measurement import ABSOLUTE_OCTAVES, FAULTY, SPACING_OCTAVES, Comparison, Measurement
 from normlab.core.modes import REPLAY_NOTE
-from normlab.show.canvas import Picture, canvas, legend, line_style, literal
+from normlab.show import wording
+from normlab.show.canvas import COLOURS, Picture, canvas, legend, line_style, literal, side_by_side
 from normlab.show.display import cell_text
+from normlab.show.records import CASE_KEYS, case_record
 from normlab.show.results import Results
 
 MOST_PANELS = 6
+MOST_ROWS = 24
 _UNITS = {
     "absolute": (ABSOLUTE_OCTAVES, "absolute error"),
     "spacings": (SPACING_OCTAVES, "error, in spacings of the dtype"),
@@ -21,7 +26,7 @@ _UNITS = {
 
 
 def label(case: Case) -> str:
-    return literal(f"{case.name}, {case.mode}")
+    return literal(f"{wording.name(case.name)}, {wording.mode(case.mode)}")
 
 
 def _distinct(values: list[str]) -> list[str]:
@@ -43,7 +48,7 @@ def _notes(measurements: list[Measurement]) -> str:
     )
     absent = _distinct(
         [
-            f"{measurement.case.name} in {measurement.case.dtype}"
+            f"{wording.name(measurement.case.name)} in {measurement.case.dtype}"
             for measurement in measurements
             if not measurement.ran
         ]
@@ -52,56 +57,91 @@ def _notes(measurements: list[Measurement]) -> str:
     return " ".join(notes)
 
 
+def _row_labels(results: Results) -> dict[Case, str]:
+    """Cases share a row only if they differ in dtype alone."""
+    cases = [measurement.case for measurement in results]
+    records = {case: case_record(case) for case in cases}
+    peers: dict[str, list[Case]] = {}
+    for case in cases:
+        peers.setdefault(label(case), []).append(case)
+    installed = wording.torch_release(results.environment)
+
+    def row_label(case: Case) -> str:
+        keys = (key for key in CASE_KEYS if key != "dtype")
+        telling = [
+            key
+            for key in keys
+            if any(records[peer][key] != records[case][key] for peer in peers[label(case)])
+        ]
+        name = f"{label(case)} by {installed}" if case.mode == "compiled" else label(case)
+        return ", ".join([name, *(literal(f"{key} {cell_text(records[case][key])}") for key in telling)])
+
+    return {case: row_label(case) for case in cases}
+
+
+def _draw_histogram(axis: Axes, row: int, edges: np.ndarray, counts: np.ndarray, tensor: Comparison) -> None:
+    """Rows run downwards, so the bars rise from the bottom of their row."""
+    is_faulty = tensor.verdict in FAULTY
+    colour, bottom = COLOURS[3 if is_faulty else 0], row + 0.42
+    if counts.any():
+        axis.stairs(
+            bottom - 0.84 * counts / counts.max(), edges, baseline=bottom, fill=True, color=colour, lw=0
+        )
+    if is_faulty or not counts.any():
+        word = "exact" if tensor.verdict == "ok" else tensor.verdict
+        style = {"color": COLOURS[3] if is_faulty else "grey", "fontweight": "bold", "va": "center"}
+        axis.text(0.02, row, word, transform=axis.get_yaxis_transform(), **style)
+
+
 def histograms(
     results: Results, tensors: tuple[str, ...] | None = None, unit: str = "absolute", title: str = ""
 ) -> Picture:
-    """A panel for each tensor and dtype, all on the same bins. `unit` is "absolute" or "spacings"."""
-    tensors = tuple(tensors or _tensor_names(results)[:1])
+    """A panel for each tensor and dtype, and in it a row for each case. `unit` is "absolute" or "spacings".
+
+    By default it shows the first output, and up to two other tensors that are faulty.
+    """
+    faulty = [name for measurement in results for name in measurement.faulty]
+    tensors = tuple(tensors or _distinct([_tensor_names(results)[0], *faulty])[:3])
     octaves, axis_label = _UNITS[unit]
     edges = 2.0 ** np.arange(octaves[0], octaves[1] + 1)
     dtypes = _distinct([measurement.case.dtype for measurement in results])
-    labels = _distinct([label(measurement.case) for measurement in results])
-    note = (
-        "Curves that agree overlap. Errors of 0, NaN and infinity are in no bin. "
-        f"{_notes(results.measurements)}"
-    )
-    if unit == "spacings":
-        note = f"Correct rounding stays left of the grey line, at half a spacing. {note}"
+    labels = _row_labels(results)
+    every_row = _distinct(list(labels.values()))
+    faulty_rows = {labels[measurement.case] for measurement in results if measurement.faulty}
+    kept = sorted(every_row, key=lambda row: row not in faulty_rows)[:MOST_ROWS]
+    rows = [row for row in every_row if row in kept]
+    notes = [
+        "Each row is a histogram of the elements' errors, and further right is worse.",
+        "Correct rounding stays left of the grey line, at half a spacing." * (unit == "spacings"),
+        "Errors of 0, NaN and infinity are in no bin.",
+        f"{len(every_row) - len(rows)} more rows are left out." * (rows != every_row),
+        _notes(results.measurements),
+    ]
     title = title or f"Error of {', '.join(tensors)} against float64"
-    grid, size = (len(tensors), len(dtypes)), (12, 1.7 + 2.2 * len(tensors))
+    grid, size = (len(tensors), len(dtypes)), (12, 1.35 + len(tensors) * (0.45 + 0.27 * max(len(rows), 3)))
+    note = " ".join(filter(None, notes))
     with canvas(title, results.environment, grid, size, note, sharex=True, sharey=True) as picture:
         used = np.zeros(len(edges) - 1, dtype=bool)
-        for measurement in results:
-            for name, comparison in measurement.tensors.items():
-                if name not in tensors or comparison.distribution is None:
-                    continue
-                shares = 100 * np.array(getattr(comparison.distribution, unit)) / comparison.elements
-                used |= shares > 0.05
-                index = labels.index(label(measurement.case))
-                sns.histplot(
-                    x=np.sqrt(edges[:-1] * edges[1:]),
-                    weights=shares,
-                    bins=edges.tolist(),
-                    element="step",
-                    fill=comparison.verdict == "unwritten",
-                    alpha=0.35 if comparison.verdict == "unwritten" else 1,
-                    label=labels[index] + " (unwritten)" * (comparison.verdict == "unwritten"),
-                    linewidth=max(1.2, 3.4 - 0.45 * index),  # thinner on top, so that equal curves all show
-                    ax=picture.axes[tensors.index(name), dtypes.index(measurement.case.dtype)],
-                    **line_style(index, marker=False),
+        for measurement in (each for each in results if labels[each.case] in rows):
+            for name in (name for name in tensors if name in measurement.tensors):
+                tensor = measurement.tensors[name]
+                counts = np.array(
+                    getattr(tensor.distribution, unit) if tensor.distribution else [0] * len(used)
                 )
+                used |= counts > 0.005 * counts.max()
+                axis = picture.axes[tensors.index(name), dtypes.index(measurement.case.dtype)]
+                _draw_histogram(axis, rows.index(labels[measurement.case]), edges, counts, tensor)
         span = np.flatnonzero(used) if used.any() else np.array([0, len(used) - 1])
         for (row, column), axis in np.ndenumerate(picture.axes):
-            axis.set(xscale="log", xlim=(edges[max(span[0], 1)], edges[span[-1] + 1] * 3))
             axis.set(
-                title=literal(f"{tensors[row]}, {dtypes[column]}"), xlabel=axis_label, ylabel="% of elements"
+                xscale="log", xlim=(edges[span[0]], edges[span[-1] + 1] * 3), ylim=(len(rows) - 0.5, -0.5)
             )
+            axis.set(title=literal(f"{tensors[row]}, {dtypes[column]}"), xlabel=axis_label)
+            axis.set_yticks(range(len(rows)), [textwrap.shorten(each, 80) for each in rows])
+            axis.grid(False, axis="y")
             axis.label_outer()
-            if not axis.has_data():
-                axis.text(0.5, 0.5, "no result", transform=axis.transAxes, ha="center", fontsize=13)
             if unit == "spacings":
                 axis.axvline(0.5, color="grey", linewidth=1)
-        legend(picture)
     return picture
 
 
@@ -128,7 +168,7 @@ def error_map(results: Results, tensor: str | None = None) -> Picture:
         for axis, (case, spread) in zip(picture.axes.flat, tiles, strict=False):
             extent = (0, spread.width, spread.rows, 0)
             image = axis.imshow(spread.tiles, norm=scale, cmap="viridis", aspect="auto", extent=extent)
-            axis.set(title=f"{label(case)}, {case.dtype}", xlabel="channel", ylabel="row")
+            axis.set(title=textwrap.fill(f"{label(case)}, {case.dtype}", 40), xlabel="channel", ylabel="row")
             axis.grid(False)
         if tiles:
             picture.figure.colorbar(image, ax=picture.axes, label="RMS error, in spacings of the dtype")
@@ -163,13 +203,12 @@ def error_ratios(results: Results, tensors: tuple[str, ...] | None = None, title
         ],
         columns=["label", "dtype", "tensor", "place", "ratio", "limit", "verdict"],
     ).astype({"ratio": float, "limit": float})
-    shares = (points["label"].map(labels.index) + 0.5) / len(labels)
-    points["height"] = points["place"] + 0.6 * (shares - 0.5)
+    points["height"] = points["place"] + side_by_side(points["label"].map(labels.index), len(labels))
     note = (
         "1 is the best that the dtype allows. A result within the limit is still wrong if a few elements are "
         "far off. A missing mark was not run, or is not finite."
     )
-    grid, size = (len(dtypes), len(tensors)), (12, 1.4 + len(dtypes) * (0.7 + 0.24 * len(inputs)))
+    grid, size = (len(dtypes), len(tensors)), (12, 1.4 + len(dtypes) * (0.7 + 0.3 * len(inputs)))
     title = title or "Error ratio as the input gets harder"
     note = f"{note} {_notes(results.measurements)}".strip()
     with canvas(title, results.environment, grid, size, note, sharex="row", sharey=True) as picture:

@@ -62,6 +62,11 @@ class Results:
             self, measurements=list(filter(matches, self.measurements)), findings=[], probes=[], allowed=()
         )
 
+    def failing(self) -> "Results":
+        """The cases that are faulty, or that raised."""
+        failing = [each for each in self if each.faulty or each.having("raised")]
+        return replace(self.where(), measurements=failing)
+
     def one(self, **wanted: Any) -> Measurement:
         found = self.where(**wanted).measurements
         if len(found) != 1:
@@ -98,16 +103,17 @@ class Results:
     def _allowed_faults(self) -> list[str]:
         return [finding.kind for finding in self.findings if finding.kind in self.allowed]
 
-    def _verdict(self) -> str:
+    def verdict(self, name: str = "") -> str:
         """For results that have no fault finding."""
         failing = sum(bool(each.faulty) for each in self)
+        no_fault = f"No fault was found in {name}" if name else "No fault was found"
         if self.unchecked:
             return self.unchecked
         if self._allowed_faults:
-            return f"No fault was found besides {listed(self._allowed_faults)}, which is allowed."
+            return f"{no_fault} besides {listed(self._allowed_faults)}, which is allowed."
         if failing:
             return f"{failing} of {len(self.measurements)} cases are faulty; check names the cause."
-        return "No fault was found." if self.measurements else "There are no cases."
+        return f"{no_fault}." if self.measurements else "There are no cases."
 
     def headline(self) -> str:
         """The faults, or that there are none, and then what was left out."""
@@ -117,7 +123,7 @@ class Results:
         ]
         if told:
             return " ".join([*told, *self.unjudged])
-        return " ".join([self._verdict(), *([] if self.unchecked else self.gaps)])
+        return " ".join([self.verdict(), *([] if self.unchecked else self.gaps)])
 
     def assert_ok(self) -> None:
         """For a test. It fails on a fault, and where a requested mode, dtype or gradient went unjudged."""
@@ -125,7 +131,7 @@ class Results:
         problems = [repr(display.finding(finding_record(finding))) for finding in self.faults]
         if not problems and not self._allowed_faults:
             problems = [symptom(each) for each in self if each.faulty]
-        problems += self.unjudged if self.measurements or self.call else [self._verdict()]
+        problems += self.unjudged if self.measurements or self.call else [self.verdict()]
         if problems:
             raise AssertionError("\n\n".join(problems))
 
@@ -139,7 +145,7 @@ class Results:
         parts = [display.finding(finding_record(finding)) for finding in self.findings]
         if self.call is not None:
             ran = sum(each.ran for each in self.probes)
-            verdict = self.unchecked if self.faults else self._verdict()
+            verdict = self.unchecked if self.faults else self.verdict()
             title = " ".join(
                 filter(None, [verdict, f"{ran} probes ran as well." * bool(ran), "This was left out:"])
             )
@@ -147,9 +153,9 @@ class Results:
         return display.joined(parts)
 
     def _shown(self) -> display.Shown:
-        legend = display.paragraph(
-            "In brackets is the error ratio against the truth, where 1 is the best possible."
-        )
+        is_graded = any(wording.grade(row) for row in measurement_records(self) if row["verdict"] == "wrong")
+        ratio_note = "In brackets is the error ratio against the truth, where 1 is the best possible."
+        legend = display.paragraph(f"{ratio_note} {wording.GRADES_NOTE}" if is_graded else ratio_note)
         call = [display.paragraph(f"Called as {self.call}.")] if self.call else []
         return display.joined([*call, self.verdicts(), legend, self.explanation()])
 

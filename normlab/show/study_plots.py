@@ -7,7 +7,8 @@ from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 
 from normlab.core.modes import REPLAY_NOTE
-from normlab.show.canvas import COLOURS, Picture, canvas, legend, line_style, literal
+from normlab.show import wording
+from normlab.show.canvas import COLOURS, Picture, canvas, legend, line_style, literal, side_by_side
 
 # The word in each cell says it too, so colour is never the only sign.
 _OUTCOME_STYLE = {
@@ -24,14 +25,20 @@ def loss_curves(losses: pd.DataFrame) -> Picture:
     note = (
         f"Linear, LayerNorm, linear, trained with Adam on one batch. Fresh memory held zeros. {REPLAY_NOTE}"
     )
-    with canvas("Training loss of a small model", losses.attrs["environment"], note=note) as picture:
-        axis = picture.axes[0, 0]
-        for index, ((target, mode), curve) in enumerate(losses.groupby(["target", "mode"], sort=False)):
-            # Curves that agree overlap, so each has its marks at other steps.
-            style = line_style(index) | {"markevery": (0.025 * index, 0.075), "markersize": 7}
-            axis.plot(curve["step"], curve["loss"], label=literal(f"{target}, {mode}"), **style)
-        axis.set(xlabel="step", ylabel="mean squared error", yscale="log")
-        legend(picture)
+    # Curves that agree would hide each other, so each has a panel.
+    curves = losses.groupby(["target", "mode"], sort=False)
+    columns = min(4, len(curves))
+    grid = -(-len(curves) // columns), columns
+    title, size = "Training loss of a small model", (11, 1 + 2.6 * grid[0])
+    with canvas(title, losses.attrs["environment"], grid, size, note, sharex=True, sharey=True) as picture:
+        for axis in picture.axes.flat[len(curves) :]:
+            axis.set_visible(False)
+        for axis, ((target, mode), curve) in zip(picture.axes.flat, curves, strict=False):
+            axis.plot(curve["step"], curve["loss"], color=COLOURS[0], marker=".")
+            axis.set(
+                title=literal(f"{wording.name(target)}\n{wording.mode(mode)}"), xlabel="step", yscale="log"
+            )
+        picture.axes[0, 0].set_ylabel("mean squared error")
     return picture
 
 
@@ -82,7 +89,8 @@ def share_of_ceiling(times: pd.DataFrame) -> Picture:
     names = list(times["implementation"].unique())
     note = (
         "1.0 is the speed of an elementwise op that moves the same bytes. Medians of CUDA-graph replays over "
-        f"about {times['elements'].max():,} elements. A gap is a result that was wrong or could not run."
+        f"about {times['elements'].max():,} elements. Marks are set side by side. "
+        "A gap is a result that was wrong or could not run."
     )
     title, size = "Speed as a share of the memory ceiling", (12, 1.3 + 3.2 * len(dtypes))
     with canvas(title, times.attrs["environment"], (len(dtypes), 2), size, note, sharey=True) as picture:
@@ -91,11 +99,13 @@ def share_of_ceiling(times: pd.DataFrame) -> Picture:
         ):
             axis = picture.axes[dtypes.index(dtype), ("forward", "backward").index(direction)]
             series = series.sort_values("width")
-            places = series["width"].map(widths.index)
+            places = series["width"].map(widths.index) + side_by_side(names.index(implementation), len(names))
             axis.plot(
                 places,
                 series["share"],
-                label=literal(implementation),
+                label=literal(wording.name(implementation)),
+                linewidth=0.8,
+                markersize=4.5,
                 **line_style(names.index(implementation)),
             )
             axis.set(title=f"{direction}, {dtype}", xlabel="width", ylabel="share of ceiling")
@@ -116,7 +126,9 @@ def call_cost(times: pd.DataFrame) -> Picture:
         for axis, (use, series) in zip(picture.axes[0], times.groupby("pass", sort=False), strict=False):
             middle = series["microseconds"]
             spread = middle - series["fastest"], series["slowest"] - middle
-            bars = axis.barh(series["implementation"].map(literal), middle, xerr=spread, color=COLOURS[5])
+            bars = axis.barh(
+                series["implementation"].map(wording.name).map(literal), middle, xerr=spread, color=COLOURS[5]
+            )
             axis.grid(False, axis="y")
             axis.bar_label(bars, middle.map("{:.1f}".format), padding=3)
             axis.set(title=use, xlabel="microseconds", ylim=(len(series) - 0.5, -0.5))
@@ -138,13 +150,13 @@ def errors_by_depth(errors: pd.DataFrame) -> Picture:
     ) as picture:
         for axis, direction in zip(picture.axes[0], ("forward", "backward"), strict=True):
             panel = errors[(errors["pass"] == direction) & (errors["relative_error"] > 0)]
-            places = panel["depth"] + 0.5 * ((panel["mode"].map(modes.index) + 0.5) / len(modes) - 0.5)
+            places = panel["depth"] + side_by_side(panel["mode"].map(modes.index), len(modes))
             for mode, series in panel.groupby("mode", sort=False):
                 axis.plot(
                     places[series.index],
                     series["relative_error"],
-                    label=mode,
-                    **line_style(modes.index(mode)),
+                    label=wording.mode(mode),
+                    **line_style(modes.index(mode)) | {"linestyle": "none"},
                 )
             if len(faulty := panel[panel["faulty"]]):
                 axis.plot(

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from normlab.core.measurement import VERDICTS, Measurement, Role
+from normlab.show import wording
 from normlab.show.display import cell_text
 from normlab.show.records import CASE_KEYS, case_record
 
@@ -19,14 +20,17 @@ def _telling_keys(frame: pd.DataFrame) -> list[str]:
     return [key for key in CASE_KEYS if key in _ALWAYS or frame[key].map(str).nunique() > 1]
 
 
-def _verdict_cell(row: Any) -> str:
-    if row.verdict == "unwritten" or pd.isna(row.max_abs):
-        return row.verdict
+def _error(row: Any) -> str:
     if pd.notna(row.error_ratio):
-        return f"{row.verdict} ({cell_text(float(row.error_ratio))})"
-    return (
-        f"{row.verdict} (off by {cell_text(float(row.max_abs))})" if row.max_abs else f"{row.verdict} (exact)"
-    )
+        return cell_text(float(row.error_ratio))
+    return f"off by {cell_text(float(row.max_abs))}" if row.max_abs else "exact"
+
+
+def _verdict_cell(row: Any) -> str:
+    if row.verdict == "unwritten":
+        return row.verdict
+    told = row.verdict if pd.isna(row.max_abs) else f"{row.verdict} ({_error(row)})"
+    return ", ".join(filter(None, [told, wording.grade(row._asdict())]))
 
 
 def _folded(frame: pd.DataFrame) -> pd.DataFrame:

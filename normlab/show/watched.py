@@ -28,17 +28,17 @@ class Watched(Results):
     def gaps(self) -> list[str]:
         return self.unjudged + self.further_gaps
 
-    def _verdict(self) -> str:
+    def verdict(self, name: str = "") -> str:
         analysed = [f"The compiler analysed {listed(self.kernels, 6)}."] if self.kernels else []
         is_clean = not self.faults and not self.unjudged
         return " ".join([*self.unjudged, *analysed, *["No needed launch was seen to be dropped."] * is_clean])
 
     def headline(self) -> str:
-        return super().headline() if self.faults else " ".join([self._verdict(), *self.further_gaps])
+        return super().headline() if self.faults else " ".join([self.verdict(), *self.further_gaps])
 
     def explanation(self) -> display.Shown:
         findings = [display.finding(finding_record(finding)) for finding in self.findings]
-        left_out = display.bullets(f"{self._verdict()} This was left out:", self.further_gaps)
+        left_out = display.bullets(f"{self.verdict()} This was left out:", self.further_gaps)
         return display.joined([*findings, left_out])
 
     def _shown(self) -> display.Shown:

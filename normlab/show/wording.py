@@ -11,8 +11,8 @@ SLIGHT, GARBAGE = "slightly less exact", "garbage"
 GARBAGE_SHARE = 0.1  # of the values' own size: past it, not even the first digit holds
 SLIGHT_EXCESS = 10  # times the limit, which is one digit
 GRADES_NOTE = (
-    f"A result that is {SLIGHT} is past its limit by less than one digit. "
-    f"In {GARBAGE}, not even the first digit holds."
+    f"A wrong result is “{SLIGHT}” if it is within {SLIGHT_EXCESS} times its limit, "
+    f"and “{GARBAGE}” if not even its first digit holds."
 )
 _NAMES = {
     "triton": "our Triton kernel",
@@ -33,6 +33,11 @@ def name(target: str) -> str:
     return target
 
 
+def mode(mode: str) -> str:
+    """Replay names its releases, or a reader would blame the torch that is installed."""
+    return f"replay of {OLD_TORCH}" if mode == "replay" else mode
+
+
 def op_name(op: str) -> str:
     return _OPS.get(op, op)
 
@@ -42,11 +47,8 @@ def torch_release(environment: Mapping[str, Any]) -> str:
 
 
 def sentence(text: str) -> str:
-    """With a capital where it starts with a word of ours. A user's name for something keeps its case."""
-    return (
-        re.sub(r"^(our|the|on|in|with|compiling|nothing)\b(?= )", lambda word: word[0].capitalize(), text)
-        + "."
-    )
+    """For text that starts with a `name`. A user's name for something keeps its case."""
+    return re.sub(r"^our(?= )", "Our", text) + "."
 
 
 def _number(row: Mapping[str, Any], key: str) -> float:

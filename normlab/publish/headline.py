@@ -1,0 +1,142 @@
+"""The first screen of an index: what is broken, why, who is affected and what to do."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from normlab.core.errors import UsageError
+from normlab.core.evidence import Cause
+from normlab.core.finding import listed
+from normlab.core.measurement import FAULTY
+from normlab.core.targets import is_liger
+from normlab.diagnose.dropped_causes import explain
+from normlab.publish import data
+from normlab.show import sentences, wording
+from normlab.studies.versions import affected_releases
+
+Record = dict[str, Any]
+_FIRST_KINDS = {"kernel-dropped": -1, "analysis-failed": 1}  # the second spoils no result
+_MAP_KEYS = {"torch", "mode", "liger", "outcome"}
+_OLD_EXAMPLE = "The example kernel, with its planted fault. Fault: padding-in-variance"
+
+
+@dataclass(frozen=True)
+class ReleaseMap:
+    cells: list[Record]
+    page: str  # from the index's folder
+    device: str
+
+
+@dataclass(frozen=True)
+class Headline:
+    what: str
+    run: Record | None = None  # the one whose figure shows it
+    why: str = ""
+    who: list[str] = field(default_factory=list)
+    remedy: str = ""
+    releases: ReleaseMap | None = None  # where `who` comes from
+
+
+def unplanted(content: Record, part: str) -> list[Record]:
+    """A data file's measurements or findings, without the demonstrations."""
+    # Files from before the key `planted` mark the example kernel only in their conclusions.
+    is_old_example = any(text.startswith(_OLD_EXAMPLE) for text in content.get("conclusions", []))
+    planted = content.get("planted", ["notebook_cell.py:my_norm"] * is_old_example)
+    records = (each for each in content.get(part, []) if each["target"] not in planted)
+    return [each for each in records if not each["target"].startswith(wording.SPECIMEN_PREFIX)]
+
+
+def _map_of(content: Record, page: str) -> list[ReleaseMap]:
+    cells = content.get("releases")
+    if not isinstance(cells, list) or not all(
+        isinstance(each, dict) and set(each) >= _MAP_KEYS for each in cells
+    ):
+        return []
+    return [ReleaseMap(cells, page, content["environment"]["device"])] if cells else []
+
+
+def _maps_beside(folder: Path) -> list[ReleaseMap]:
+    """Those over several torch releases, in the folders next to this one."""
+    maps = []
+    for manifest in sorted(folder.parent.glob(f"*/{data.MANIFEST}")):
+        with suppress(UsageError, KeyError, TypeError):  # another folder's damage is not this one's
+            for run in data.read(manifest)["runs"] if manifest.parent != folder else []:
+                if run["status"] == "ok" and "torch_versions" in run["parameters"]:
+                    content = data.read(manifest.with_name(f"{run['name']}.json"))
+                    maps += _map_of(content, f"../{manifest.parent.name}/{run['name']}.html")
+    return maps
+
+
+def _own_maps(runs: list[Record]) -> list[ReleaseMap]:
+    return [each for run in runs for each in _map_of(run["content"], f"{run['name']}.html")]
+
+
+def _fullest(maps: list[ReleaseMap]) -> ReleaseMap | None:
+    return max(maps, key=lambda each: len(each.cells), default=None)
+
+
+def _affected(releases: ReleaseMap) -> list[str]:
+    return affected_releases(pd.DataFrame(releases.cells))
+
+
+def _why(finding: Record) -> str:
+    # A data file has the analysis's exception and line only within the finding's summary.
+    swallowed = re.search(r"analysis of \S+ raised (\w+).* at `(.+)`", finding["summary"])
+    if not swallowed or finding["kind"] != "kernel-dropped":
+        return f"{finding['cause']} {finding['summary']}"
+    return (
+        f"torch analyses each Triton kernel to learn which tensors it writes. That raises {swallowed[1]} at "
+        f"{swallowed[2]} ({finding['location']}), so {wording.OLD_TORCH} take the kernel to write nothing, "
+        "and remove it as dead code."
+    )
+
+
+def _remedy(finding: Record) -> str:
+    remedy, upgrading = finding["remedy"], explain(Cause("scalar")).upgrading
+    if not remedy.endswith(upgrading):
+        return remedy
+    return (
+        f"Upgrade to torch 2.11 or later, or else change the kernel. {remedy.removesuffix(upgrading).strip()}"
+    )
+
+
+def _of_finding(finding: Record, run: Record, runs: list[Record], folder: Path) -> Headline:
+    rows = [row for row in run["content"]["measurements"] if row["target"] == finding["target"]]
+    in_liger = is_liger(finding["target"]) or (finding["location"] or "").startswith("liger_kernel/")
+    is_mapped = in_liger and finding["kind"] in _FIRST_KINDS
+    releases = _fullest(_own_maps(runs) + _maps_beside(folder)) if is_mapped else None
+    faulty = [row for row in rows if row["verdict"] in FAULTY]
+    seen_here = sentences.of_rows(faulty) or f"Users of {wording.name(finding['target'])}."
+    who = _affected(releases) if releases else [seen_here]
+    what = sentences.of_finding(finding, rows, run["environment"])
+    return Headline(what, run, _why(finding), who, _remedy(finding), releases)
+
+
+def _of_measurements(runs: list[Record]) -> Headline:
+    rows = [row for run in runs for row in unplanted(run["content"], "measurements")]
+    for run in runs:
+        if any(row["verdict"] in FAULTY for row in unplanted(run["content"], "measurements")):
+            advice = "Run normlab check on each target that is wrong, which names the cause and its fix."
+            return Headline(sentences.of_rows(rows), run, remedy=advice)
+    gaps = list(dict.fromkeys(gap for run in runs for gap in run["content"].get("gaps", [])))
+    return Headline(sentences.with_gaps(sentences.of_rows(rows), gaps), runs[0])
+
+
+def headline(runs: list[Record], folder: Path) -> Headline:
+    """It tells of the gravest fault. Each run holds its data file as `content`."""
+    findings = [(each, run) for run in runs for each in unplanted(run["content"], "findings")]
+    if faults := [pair for pair in findings if pair[0]["severity"] == "fault"]:
+        finding, run = min(faults, key=lambda pair: _FIRST_KINDS.get(pair[0]["kind"], 0))
+        return _of_finding(finding, run, runs, folder.resolve())
+    if measured := [run for run in runs if unplanted(run["content"], "measurements")]:
+        return _of_measurements(measured)
+    for run in runs:
+        if conclusions := run["content"].get("conclusions"):
+            releases = _fullest(_own_maps([run]))
+            who = [text for text in _affected(releases) if text not in conclusions[0]] if releases else []
+            return Headline(conclusions[0], run, who=who, releases=releases)
+    return Headline(f"There is no result from {listed((run['name'] for run in runs), most=3)}.")

@@ -1,0 +1,110 @@
+"""What an index says, from saved data alone."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from helpers import ROOT
+from normlab import Case
+from normlab.compare.tally import Tally
+from normlab.ops.norm.bounds import expected_for
+from normlab.publish import data, pages
+from normlab.publish.folder import Folder
+from normlab.show import display, wording
+
+RELEASED = ROOT / "tests" / "released"
+RUN = data.read(RELEASED / "results" / data.MANIFEST)["runs"][0]
+
+
+def folder_of(path, contents, **record):
+    path.mkdir()
+    empty = {"format": 1, "environment": RUN["environment"], "measurements": [], "findings": []}
+    for name, content in contents.items():
+        data.write(path / f"{name}.json", empty | content)
+    data.write(
+        path / data.MANIFEST, {"format": 1, "runs": [RUN | record | {"name": name} for name in contents]}
+    )
+    return path
+
+
+def index_of(path):
+    pages.write_index(Folder(path))
+    return (path / "README.md").read_text()
+
+
+def first_screen(path):
+    return index_of(path).partition("Measured with")[0]
+
+
+def test_an_old_folder_gets_an_answer_that_reaches_the_map_beside_it(tmp_path):
+    shutil.copytree(RELEASED / "results", tmp_path / "old")
+    cell = {"torch": "2.9.1", "mode": "compiled", "liger": "0.6.1", "outcome": "kernel dropped", "detail": ""}
+    folder_of(tmp_path / "map", {"04": {"releases": [cell]}}, parameters={"torch_versions": ["2.9"]})
+    folder_of(tmp_path / "damaged", {"04": {"releases": [3]}}, parameters={"torch_versions": ["2.9"]})
+    told = first_screen(tmp_path / "old")
+    assert "On torch 2.8.0, compiling removes Liger 0.6.2's LayerNorm kernel" in told
+    assert "n_cols.to(tl.float32)" in told and "Upgrade to torch 2.11" in told
+    assert "0.6.1" in told and "(../map/README.md)" in told and "keeps the kernel" not in told
+
+
+def test_replay_does_not_blame_the_installed_torch(tmp_path):
+    content = data.read(RELEASED / "results" / "01_reproduce.json")
+    content["findings"][0]["case"]["mode"] = "replay"
+    for row in (row for row in content["measurements"] if row["mode"] == "compiled"):
+        row["verdict"] = "ok"
+    newer = RUN["environment"] | {"torch": "2.11.0+cu130", "fallback": "new"}
+    told = first_screen(folder_of(tmp_path / "out", {"01": content}, environment=newer))
+    assert "On torch 2.10 and older, compiling removes" in told and "torch 2.11.0 keeps the kernel" in told
+
+
+@pytest.mark.parametrize("planted", [None, ["notebook_cell.py:my_norm"], []])
+def test_only_a_planted_fault_stays_out_of_the_findings(tmp_path, planted):
+    content = json.loads((RELEASED / "06_your_kernel.json").read_text())
+    content |= {} if planted is None else {"planted": planted}
+    told = index_of(folder_of(tmp_path / "out", {"06": content}))
+    assert ("my_norm has a fault: padding-in-variance" in told) == ("## Verdicts" in told) == (planted == [])
+    assert "cancellation" not in told
+
+
+def test_a_wrong_result_with_no_finding_heads_the_index(tmp_path):
+    content = data.read(RELEASED / "results" / "01_reproduce.json") | {"findings": []}
+    assert "**Liger 0.6.2 returns uninitialised memory" in first_screen(
+        folder_of(tmp_path / "out", {"01": content})
+    )
+
+
+def test_a_failed_run_shows_on_the_first_screen(tmp_path):
+    told = first_screen(folder_of(tmp_path / "out", {"a": {}}, status="failed", error="its kernel died"))
+    assert "This is incomplete" in told and "no result from a" in told
+
+
+def test_repeated_runs_have_distinct_headings(tmp_path):
+    told = index_of(folder_of(tmp_path / "out", {"a": {}, "b": {}}, parameters={"dtypes": ["fp16"]}))
+    headings = [line for line in told.splitlines() if line.startswith("### ")]
+    assert len(set(headings)) == 2 and all("dtypes = fp16" in heading for heading in headings)
+
+
+def compared(y):
+    inputs = {"x": torch.tensor([[1.0, 2, 4, 9]]), "weight": torch.ones(4), "bias": torch.zeros(4)}
+    expected = expected_for(inputs | {"dy": torch.ones(1, 4)}, Case("torch", shape=(1, 4)))["y"]
+    tally = Tally(torch.bfloat16, (1, 4), "cpu")
+    tally.add(torch.tensor([y]), expected)
+    return tally.comparison()
+
+
+@pytest.mark.parametrize("y", ["-0.9727, -0.6484, 0, 1.6172", "-0.8438, -0.5625, 0, 1.4062"])
+def test_the_worked_example_is_what_the_code_gives(y):
+    method, result = (ROOT / "docs" / "method.md").read_text(), compared(json.loads(f"[{y}]"))
+    assert f"| {y} | {result.error_rms:.3g} | {result.error_ratio:.3g} | `{result.verdict}` |" in method
+    assert f"= {result.limit_rms:.3g}. That is an error ratio of {result.limit_ratio:.3g}" in method
+
+
+def test_tables_tell_a_small_loss_from_garbage():
+    lasts = (1.625, 1.66, 1.9, 9.0, float("nan"))
+    grades = [wording.grade(vars(compared([-0.9727, -0.6484, 0, last]))) for last in lasts]
+    assert grades == ["", wording.SLIGHT, "", wording.GARBAGE, wording.GARBAGE]
+    faults = ["wrong (9), slightly less exact", "wrong (92)", "y ok; dw wrong (garbage)"]
+    assert len(set(map(display.shade, ["ok (1)", *faults]))) == 4
+    assert not display.shade("garbage") and not display.shade("unwritten-memory")

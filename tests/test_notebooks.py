@@ -140,6 +140,23 @@ def test_the_kernel_notebook_takes_a_reference(tmp_path):
     )
     assert "gradient-formula" in conclusions(tmp_path, "06_your_kernel")
     assert "x.grad" in (tmp_path / "index.html").read_text()
+    assert re.search(r'data-label="element">\w+\.grad\[', (tmp_path / "06_your_kernel.html").read_text())
+
+
+@pytest.mark.long
+def test_the_precision_notebook_takes_rms_norm(tmp_path):
+    given = {
+        "op": "rms_norm",
+        "targets": "torch",
+        "modes": "eager",
+        "dtypes": "fp32",
+        "shape": "8x96",
+        "layer": "ln_f",
+    }
+    words = [word for name, value in given.items() for word in ("-p", name, value)]
+    assert cli("render", "--only", "03", *words, "--out", tmp_path) == 0
+    assert conclusions(tmp_path, "03_precision").startswith("For RMSNorm, PyTorch")
+    assert set(normlab.load(tmp_path).op) == {"rms_norm"}
 
 
 def test_nothing_private_is_in_the_results(rendered):

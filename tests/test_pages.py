@@ -3,11 +3,12 @@
 import json
 import shutil
 
+import pandas as pd
 import pytest
 import torch
 
 from helpers import ROOT
-from normlab import Case
+from normlab import Case, sentences
 from normlab.compare.tally import Tally
 from normlab.ops.norm.bounds import expected_for
 from normlab.publish import data, pages
@@ -84,6 +85,17 @@ def test_repeated_runs_have_distinct_headings(tmp_path):
     told = index_of(folder_of(tmp_path / "out", {"a": {}, "b": {}}, parameters={"dtypes": ["fp16"]}))
     headings = [line for line in told.splitlines() if line.startswith("### ")]
     assert len(set(headings)) == 2 and all("dtypes = fp16" in heading for heading in headings)
+
+
+def test_a_width_that_was_not_timed_leaves_no_mean():
+    shares = {"triton": [0.5, 0.98], "torch": [0.9, 0.1], "liger": [None, 0.4]}
+    rows = [
+        (name, "bf16", "forward", width, share) for name in shares for width, share in enumerate(shares[name])
+    ]
+    times = pd.DataFrame(rows, columns=["implementation", "dtype", "pass", "width", "share"])
+    told = sentences.speed(times, ["triton"])
+    assert "0.70 forward for our Triton kernel; 0.60 forward for the best peer" in told
+    assert "an unmeasured share forward for Liger" in sentences.speed(times, ["liger"])
 
 
 def compared(y):

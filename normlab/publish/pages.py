@@ -30,6 +30,7 @@ from normlab.show import display
 from normlab.show.records import hardware
 
 LIST_MARK = "<!-- Written by normlab render. -->"
+_TO_THE_INDEX_ABOVE = '<!doctype html><meta http-equiv="refresh" content="0; url=../index.html">\n'
 
 
 def markdown_text(value: Any) -> str:
@@ -121,6 +122,8 @@ def write_index(folder: Folder) -> None:
     }
     write_whole(folder.path / "index.html", _JINJA.get_template("index.html.j2").render(context))
     write_whole(folder.path / "README.md", _JINJA.get_template("readme.md.j2").render(context))
+    if (folder.path / PREVIOUS).is_dir():  # its pages link to an index beside them
+        write_whole(folder.path / PREVIOUS / "index.html", _TO_THE_INDEX_ABOVE)
     _write_folder_list(folder.path.resolve().parent)
 
 

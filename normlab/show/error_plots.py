@@ -1,6 +1,7 @@
 """Figures of errors: by size, by place, and as the input gets harder."""
 
 import textwrap
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -89,7 +90,11 @@ def _draw_histogram(axis: Axes, row: int, edges: np.ndarray, counts: np.ndarray,
         )
     if is_faulty or not counts.any():
         word = "exact" if tensor.verdict == "ok" else tensor.verdict
-        style = {"color": COLOURS[3] if is_faulty else "grey", "fontweight": "bold", "va": "center"}
+        style: dict[str, Any] = {
+            "fontweight": "bold" if is_faulty else "normal",
+            "color": "black",
+            "va": "center",
+        }
         axis.text(0.02, row, word, transform=axis.get_yaxis_transform(), **style)
 
 
@@ -112,7 +117,7 @@ def histograms(
     rows = [row for row in every_row if row in kept]
     notes = [
         "Each row is a histogram of the elements' errors, and further right is worse.",
-        "Correct rounding stays left of the grey line, at half a spacing." * (unit == "spacings"),
+        "Correct rounding stays left of the dashed line, at half a spacing." * (unit == "spacings"),
         "Errors of 0, NaN and infinity are in no bin.",
         f"{len(every_row) - len(rows)} more rows are left out." * (rows != every_row),
         _notes(results.measurements),
@@ -141,7 +146,7 @@ def histograms(
             axis.grid(False, axis="y")
             axis.label_outer()
             if unit == "spacings":
-                axis.axvline(0.5, color="grey", linewidth=1)
+                axis.axvline(0.5, color="black", linewidth=1, linestyle="--")
     return picture
 
 

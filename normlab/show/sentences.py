@@ -49,11 +49,13 @@ def _failure(target: str, verdict: str, rows: list[Row]) -> str:
 
 def of_rows(rows: Sequence[Row]) -> str:
     """A sentence for each way that a target fails, and one for the targets that do not."""
-    told = [_failure(*key, group) for key, group in _by(_failing(rows), "target", "verdict").items()]
+    failures = _by(_failing(rows), "target", "verdict")
+    told = [_failure(target, verdict, group) for (target, verdict), group in failures.items()]
     others = {key[0]: group for key, group in _by(rows, "target").items() if not _failing(group)}
     right = [name for name, group in others.items() if any(row["verdict"] == "ok" for row in group)]
     if right:
-        told.append(f"No result of {listed(map(wording.name, right))} is wrong.")
+        verb = "has" if len(right) == 1 else "have"
+        told.append(wording.sentence(f"{listed(map(wording.name, right))} {verb} no wrong result"))
     if unjudged := [name for name in others if name not in right]:
         told.append(f"Nothing of {listed(map(wording.name, unjudged))} could be judged.")
     return " ".join(told)
@@ -65,9 +67,7 @@ def verdicts(*results: Results) -> str:
     is_torch_on_cpu = results[0].environment["device"] == "cpu" and ("torch",) in _by(
         _failing(rows), "target"
     )
-    return (
-        of_rows(rows) + " That is PyTorch on a CPU, whose GPU kernels are different ones." * is_torch_on_cpu
-    )
+    return of_rows(rows) + " PyTorch ran on a CPU here, and it has other kernels for a GPU." * is_torch_on_cpu
 
 
 def precision(*results: Results) -> str:
@@ -100,16 +100,16 @@ def _spoiled_by(mode: str, rows: Sequence[Row]) -> set[tuple[Any, ...]]:
     return set(there) - set(in_eager)
 
 
+def _kernel_of(finding: Row) -> str:
+    name, op = wording.name(finding["target"]), finding["case"]["op"]
+    if op in NORMS:
+        return f"{name}'s {wording.op_name(op)} kernel"
+    kernel = f"the kernel at {finding['location']}" if finding["location"] else "a kernel"
+    return f"{kernel} from {name}'s {finding['module']}" if finding.get("module") else f"{kernel} from {name}"
+
+
 def _dropped(finding: Row, rows: Sequence[Row], environment: Row) -> str:
-    case, name, installed = (
-        finding["case"],
-        wording.name(finding["target"]),
-        wording.torch_release(environment),
-    )
-    kernel = (
-        f"{name}'s {wording.op_name(case['op'])} kernel" if case["op"] in NORMS else f"a kernel of {name}"
-    )
-    kernel += f" (in {finding['module']})" if finding.get("module") else ""
+    case, kernel, installed = finding["case"], _kernel_of(finding), wording.torch_release(environment)
     release = wording.OLD_TORCH if case["mode"] == "replay" else installed
     told = f"On {release}, compiling removes {kernel}, so its result is uninitialised memory."
     own = [row for row in rows if row["target"] == finding["target"]]

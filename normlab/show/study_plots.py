@@ -92,12 +92,13 @@ def share_of_ceiling(times: pd.DataFrame) -> Picture:
         f"about {times['elements'].max():,} elements. Marks are set side by side. "
         "A gap is a result that was wrong or could not run."
     )
-    title, size = "Speed as a share of the memory ceiling", (12, 1.3 + 3.2 * len(dtypes))
-    with canvas(title, times.attrs["environment"], (len(dtypes), 2), size, note, sharey=True) as picture:
+    title, size = "Speed as a share of the memory ceiling", (12, 1.2 + 4.6 * len(dtypes))
+    grid = 2 * len(dtypes), 1  # at full width, there is room for every mark
+    with canvas(title, times.attrs["environment"], grid, size, note, sharex=True, sharey=True) as picture:
         for (dtype, direction, implementation), series in times.groupby(
             ["dtype", "pass", "implementation"], sort=False
         ):
-            axis = picture.axes[dtypes.index(dtype), ("forward", "backward").index(direction)]
+            axis = picture.axes[2 * dtypes.index(dtype) + ("forward", "backward").index(direction), 0]
             series = series.sort_values("width")
             places = series["width"].map(widths.index) + side_by_side(names.index(implementation), len(names))
             axis.plot(
@@ -109,7 +110,8 @@ def share_of_ceiling(times: pd.DataFrame) -> Picture:
                 **line_style(names.index(implementation)),
             )
             axis.set(title=f"{direction}, {dtype}", xlabel="width", ylabel="share of ceiling")
-            axis.set_xticks(range(len(widths)), widths, rotation=45 * (len(widths) > 6))
+            axis.set_xticks(range(len(widths)), widths, rotation=45 * (len(widths) > 12))
+            axis.label_outer()
             axis.set_ylim(0, np.nanmax([1.0, *times["share"]]) + 0.05)
         legend(picture)
     return picture

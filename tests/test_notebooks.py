@@ -348,6 +348,7 @@ def test_in_jupyterlab_rename_the_kernel_fix_it_run_again_and_share(tmp_path, op
     for default, quick in (
         ("4,128,768", "8,96"),
         ("eager,compiled,replay", "eager"),
+        ("auto", "fp32"),
         ("gpt2", "none"),
         ("cancellation", "none"),
     ):

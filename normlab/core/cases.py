@@ -92,6 +92,15 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class LigerCall:
+    """One way to call an op of ops/liger.py."""
+
+    op: str
+    entry: str  # module or function
+    setting: str = ""
+
+
+@dataclass(frozen=True)
 class Case:
     """One experiment. Equal cases give equal inputs."""
 
@@ -115,6 +124,7 @@ class Case:
     part: str | None = None  # the path of one module of a model, which gets the inputs that it had there
     excluded: tuple[str, ...] = ()  # the modules of a model that are kept out of the compiler
     steadied: str | None = None  # PLAIN_ATTENTION or NO_DROPOUT, for a model whose masks differ when compiled
+    liger_call: LigerCall | None = None  # it gives the reference and the example, and the target its release
 
     def __post_init__(self) -> None:
         choices = {

@@ -79,7 +79,7 @@ class Evidence:
     graph_breaks: tuple[str, ...] = ()
     overwritten: tuple[str, ...] = ()  # the operands that the call changed
     left_alone: tuple[str, ...] = ()  # arguments that the reference writes and returns, and the call does not
-    made_inside: tuple[str, ...] = ()  # operands that had to be copied within the graph for it to compile
+    embedded: bool = False  # it compiled only with other work before and after it in the graph
     tf32: bool = False  # some product may have been computed in TF32
     strays: tuple[Stray, ...] = ()
     printed: str = ""  # the end of what the target wrote to stdout and stderr

@@ -51,6 +51,8 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     ),
     "liger_versions": values.several(values.liger_version),
     "torch_versions": values.several(values.torch_version, may_be_empty=True),
+    "layer_norm_torch_versions": values.several(values.torch_version, may_be_empty=True),
+    "ops": values.several(lambda op: str(op).strip().lower().replace("-", "_").removeprefix("liger_")),
     "specimens": values.specimens,
     "input_file": values.optional(values.input_file),
     "layer": values.optional(str),

@@ -2,36 +2,38 @@
 
 import platform
 import shutil
-import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 from filelock import FileLock
+from packaging.version import Version
 
 from normlab.core.cache import cache_folder
 from normlab.core.errors import UsageError
-from normlab.core.privacy import scrub
+from normlab.session.index import uv
 from normlab.session.releases import published
 
-# torch brings its own Triton. Liger imports packaging, and Inductor imports setuptools.
-COMPANIONS = ("numpy", "packaging", "setuptools", "safetensors")
+# Most builds of torch name their own Triton. Liger imports packaging, and Inductor imports setuptools.
+COMPANIONS = ("triton", "numpy", "packaging", "setuptools", "safetensors")
 
 
-def _uv(*arguments: str, text: str = "") -> str:
-    # A notebook's kernel sets FORCE_COLOR, and the output is parsed.
-    command = [sys.executable, "-m", "uv", "--quiet", "--color", "never", *arguments]
-    done = subprocess.run(command, input=text, capture_output=True, text=True)
-    if done.returncode:
-        raise UsageError(f"uv failed: {scrub(' '.join(done.stderr.split()))[:200]}")
-    return done.stdout
+def _known_releases() -> list[str]:
+    """Those in the cache serve when no index can be reached."""
+    try:
+        return list(published("torch"))
+    except UsageError:
+        folders = cache_folder("environments").glob("torch-*/complete")
+        if built := {complete.parent.name.split("-")[1] for complete in folders}:
+            return sorted(built, key=Version)
+        raise
 
 
 def exact_release(version: str) -> str:
     """2.9 means the latest 2.9.x."""
     if version.count(".") >= 2:
         return version
-    matching = [each for each in published("torch") if version == "newest" or each.startswith(f"{version}.")]
+    matching = [each for each in _known_releases() if version == "newest" or each.startswith(f"{version}.")]
     return matching[-1] if matching else version
 
 
@@ -47,9 +49,7 @@ def is_built(version: str) -> bool:
 
 def _wheel_sizes(version: str) -> dict[str, int]:
     requirements = "\n".join([f"torch=={version}", *COMPANIONS])
-    lock = _uv(
-        "pip", "compile", "-", "--format", "pylock.toml", "--python", sys.executable, text=requirements
-    )
+    lock = uv("pip", "compile", "-", "--format", "pylock.toml", "--python", sys.executable, text=requirements)
     sizes = {}
     for package in tomllib.loads(lock)["packages"]:
         wheels = package.get("wheels", [])
@@ -73,13 +73,18 @@ def download_notice(versions: list[str]) -> str:
     return f"Building environments for torch {', '.join(missing)} will download {amount}."
 
 
+def discard(version: str) -> None:
+    """The next use builds it again."""
+    (_folder(version) / "complete").unlink(missing_ok=True)
+
+
 def python_with_torch(version: str) -> str:
     folder = _folder(version)
     python = str(folder / "bin" / "python")
     with FileLock(f"{folder}.lock"):
         if not is_built(version):
             shutil.rmtree(folder, ignore_errors=True)  # left by a build that was stopped
-            _uv("venv", "--no-project", "--python", sys.executable, str(folder))
-            _uv("pip", "install", "--python", python, f"torch=={version}", *COMPANIONS)
+            uv("venv", "--no-project", "--python", sys.executable, str(folder))
+            uv("pip", "install", "--python", python, f"torch=={version}", *COMPANIONS)
             (folder / "complete").touch()
     return python

@@ -18,8 +18,8 @@ PATIENCE_SECONDS = 2.0  # a worker takes longer than this to start, so a quicker
 MOST_WORKERS = 6
 
 
-def _worker_limit() -> int:
-    return int(os.environ.get("NORMLAB_WORKERS") or min(MOST_WORKERS, len(os.sched_getaffinity(0))))
+def _worker_limit(most: int) -> int:
+    return int(os.environ.get("NORMLAB_WORKERS") or min(most, len(os.sched_getaffinity(0))))
 
 
 class Pool:
@@ -28,6 +28,7 @@ class Pool:
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._workers: list[Worker] = []
         self.liger_folders: dict[str, str | None] = {}
+        self.most_workers = MOST_WORKERS
 
     def close(self) -> None:
         for worker in self._workers:
@@ -66,7 +67,7 @@ class Pool:
                 is_slow = (
                     together and busy_since is not None and time.monotonic() > busy_since + PATIENCE_SECONDS
                 )
-                wanted = min(_worker_limit(), len(waiting) + len(running)) if is_slow else 1
+                wanted = min(_worker_limit(self.most_workers), len(waiting) + len(running)) if is_slow else 1
                 while len(self._workers) < wanted:
                     self._start_worker()
                 for worker in self._workers if together else self._workers[:1]:

@@ -64,6 +64,15 @@ class Session:
         finally:
             self._timeout = before
 
+    @contextmanager
+    def workers(self, most: int) -> Iterator[None]:
+        """How many may share a batch within the block."""
+        before, self._pool.most_workers = self._pool.most_workers, most
+        try:
+            yield
+        finally:
+            self._pool.most_workers = before
+
     @functools.cached_property
     def environment(self) -> dict[str, Any]:
         return self.ask(Environment())

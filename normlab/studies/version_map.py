@@ -1,26 +1,58 @@
-"""Measures what compiling does to each Liger release under each torch release."""
+"""Measures what compiling does to Liger's ops, for each Liger release under each torch release."""
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
 
 from normlab.core.cache import cache_folder
-from normlab.core.cases import Case
-from normlab.core.errors import UsageError
+from normlab.core.cases import REFERENCE, Case, LigerCall
+from normlab.core.errors import HostError, UsageError, unknown
 from normlab.core.files import write_whole
-from normlab.diagnose.dropped import dropped_kernels
+from normlab.core.outcomes import SILENTLY_WRONG, Outcome
+from normlab.diagnose.outcome import Summary, outcome_of, summary
 from normlab.session import environments
-from normlab.session.releases import liger_releases
-from normlab.session.session import Session
+from normlab.session.releases import liger_has, liger_releases
+from normlab.session.session import Session, shared_session
 from normlab.session.sources import own_fingerprint
+from normlab.worker.jobs import ListLigerCalls
 
 FIRST_LIGER = Version("0.5.10")
-OUTCOMES = ("kernel dropped", "wrong", "analysis failed", "could not run", "correct", "correct, not compiled")
-SHAPE = (8, 64)  # no padding and few rows, so that only compiling is on trial
+SECONDS_PER_CELL = 2.0  # on one core
+SECONDS_PER_STACK = 45.0  # to start the workers and do their first compile
+TIME_LIMIT = 600.0  # the first compile in a new environment is slow
+CELLS_PER_CORE = 8  # measured between saves
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Cell:
+    torch: str | None  # None for the installed one
+    mode: str
+    liger: str | None  # likewise
+    call: LigerCall
+    dtype: str
+
+    @property
+    def target(self) -> str:
+        return f"liger=={self.liger}" if self.liger else "liger"
+
+    @property
+    def case(self) -> Case:
+        reference = f"normlab.ops.liger:{self.call.op}"
+        return Case(
+            self.target, self.mode, self.dtype, (1,), op=REFERENCE, reference=reference, liger_call=self.call
+        )
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
 
 
 def chosen_releases(wanted: Sequence[str]) -> list[str]:
@@ -32,56 +64,121 @@ def chosen_releases(wanted: Sequence[str]) -> list[str]:
     return sorted(named, key=Version)
 
 
-def _outcome(session: Session, case: Case) -> tuple[str, str]:
-    compiled, eager = session.measure(case), session.measure(case.but(mode="eager"))
-    failures = "; ".join(f"{each.location}: {each.exception}" for each in compiled.evidence.analysis_failures)
-    if dropped := dropped_kernels(compiled, eager):
-        return "kernel dropped", f"{', '.join(dropped)}; {failures}"
-    if broken := compiled.having("raised", "crashed") or (() if compiled.ran else (case.output,)):
-        return "could not run", compiled.tensors[broken[0]].detail
-    if compiled.faulty:
-        return "wrong", f"{compiled.faulty[0]}: {compiled.tensors[compiled.faulty[0]].detail}"
-    if failures:
-        return "analysis failed", failures
-    if not compiled.evidence.lowered:
-        return "correct, not compiled", next(
-            iter(compiled.evidence.graph_breaks), "no kernel reached Inductor"
-        )
-    return "correct", ""
+def chosen_calls(ops: Sequence[str]) -> list[LigerCall]:
+    calls = shared_session().ask(ListLigerCalls())
+    choices = [*dict.fromkeys(call.op for call in calls), "all"]
+    for op in ops:
+        if op not in choices:
+            raise UsageError(f"ops: {unknown('op', op, choices)}")
+    return [call for call in calls if call.op in ops or "all" in ops]
 
 
-def _cell(session: Session, liger: str, mode: str, dtype: str) -> dict[str, Any]:
-    """Saved as soon as it is measured, which is how a stopped scan resumes."""
-    case = Case(f"liger=={liger}", mode, dtype, SHAPE)
-    stack = {name: session.environment[name] for name in ("device", "torch", "triton", "python")}
-    key = hashlib.sha256(
-        repr((stack, case, own_fingerprint("core", "compare", "ops", "worker", "diagnose"))).encode()
+def _summaries(session: Session, cases: list[Case]) -> list[Summary]:
+    compiled = session.measure_all(cases, together=True)
+    return [outcome_of((each, session.measure(each.case.in_eager()))) for each in compiled]
+
+
+def _in_training_and_inference(session: Session, cases: list[Case]) -> dict[Case, Summary]:
+    """A backward that Dynamo can't trace may keep a kernel from the compiler in training alone."""
+    summaries = dict(zip(cases, _summaries(session, cases), strict=True))
+    untried = [case for case in cases if summaries[case]["outcome"] in (Outcome.RAISED, Outcome.NOT_COMPILED)]
+    inference = _summaries(session, [case.but(no_grad=True) for case in untried])
+    for case, found in zip(untried, inference, strict=True):
+        if found["outcome"] in SILENTLY_WRONG:
+            summaries[case] = found | {"pass": "forward under no_grad"}
+    return summaries
+
+
+def _without_running(cell: Cell) -> Summary | None:
+    try:
+        return None if liger_has(cell.target, cell.call.op) else summary(Outcome.ABSENT)
+    except UsageError as error:
+        return summary(Outcome.NOT_RUN, str(error))
+
+
+def _row(cell: Cell, environment: dict[str, Any], found: Summary) -> Row:
+    stack = {name: environment[name] for name in ("device", "triton", "python") if name in environment}
+    place = {"torch": environment["torch"].partition("+")[0], "mode": cell.mode, "liger": cell.liger}
+    return stack | place | asdict(cell.call) | {"dtype": cell.dtype} | found
+
+
+def measured(session: Session, cells: Sequence[Cell]) -> Iterator[tuple[Cell, Row]]:
+    """Live, on all cores, and a few at a time."""
+    step = CELLS_PER_CORE * cores()
+    with session.time_limit(TIME_LIMIT), session.workers(cores()):
+        for start in range(0, len(cells), step):
+            known = {cell: _without_running(cell) for cell in cells[start : start + step]}
+            summaries = _in_training_and_inference(session, [cell.case for cell in known if not known[cell]])
+            for cell, found in known.items():
+                yield cell, _row(cell, session.environment, found or summaries[cell.case])
+
+
+def _saved(cell: Cell) -> Path:
+    installed = shared_session().environment
+    names = ["device", "python"] if cell.torch else ["device", "python", "torch", "triton"]
+    code = own_fingerprint("core", "compare", "ops", "worker", "diagnose")
+    key = hashlib.sha256(repr((cell, [installed[name] for name in names], code)).encode())
+    return cache_folder("version-map") / f"{key.hexdigest()[:24]}.json"
+
+
+def _recalled(cell: Cell) -> Row | None:
+    try:
+        return json.loads(_saved(cell).read_text())
+    except (OSError, ValueError):
+        return None
+
+
+def time_notice(cells: Sequence[Cell]) -> str:
+    left = [cell for cell in cells if not _recalled(cell)]
+    if not left:
+        return f"All {len(cells)} cells were measured before, with this code."
+    seconds = len(left) * SECONDS_PER_CELL / cores() + len({cell.torch for cell in left}) * SECONDS_PER_STACK
+    return (
+        f"{len(left)} of {len(cells)} cells are left to measure. "
+        f"On {cores()} cores that takes about {max(1, round(seconds / 60))} min, besides any download."
     )
-    saved = cache_folder("version-map") / f"{key.hexdigest()[:24]}.json"
-    if saved.exists():
-        return json.loads(saved.read_text())
+
+
+def _started(version: str) -> Session:
+    was_cached = environments.is_built(version)
+    session = Session(environments.python_with_torch(version))
     try:
-        outcome, detail = _outcome(session, case)
-    except UsageError as error:
-        outcome, detail = "could not run", str(error)
-    cell = stack | {"torch": stack["torch"].partition("+")[0], "mode": mode, "liger": liger}
-    cell |= {"outcome": outcome, "detail": detail}
-    if outcome != "could not run":  # that may be the network, so it is tried again
-        write_whole(saved, json.dumps(cell))
-    return cell
-
-
-def scan_installed(session: Session, ligers: Sequence[str], dtype: str) -> Iterator[dict[str, Any]]:
-    return (_cell(session, liger, mode, dtype) for mode in ("compiled", "replay") for liger in ligers)
-
-
-def scan_torch(version: str, ligers: Sequence[str], dtype: str) -> Iterator[dict[str, Any]]:
-    try:
-        session = Session(environments.python_with_torch(version))
         _ = session.environment
+    except HostError:
+        if not was_cached:
+            raise
+        session.close()
+        environments.discard(version)  # it is damaged
+        return _started(version)
+    return session
+
+
+def _measured_under(version: str | None, cells: list[Cell]) -> Iterator[tuple[Cell, Row]]:
+    if version is None:
+        yield from measured(shared_session(), cells)
+        return
+    shared_session().close()  # one torch in memory at a time
+    try:
+        session = _started(version)
     except UsageError as error:
-        broken = {"torch": version, "mode": "compiled", "outcome": "could not run", "detail": str(error)}
-        yield from (broken | {"liger": liger} for liger in ligers)
+        yield from (
+            (cell, _row(cell, {"torch": version}, summary(Outcome.NOT_RUN, str(error)))) for cell in cells
+        )
         return
     with closing(session):
-        yield from (_cell(session, liger, "compiled", dtype) for liger in ligers)
+        yield from measured(session, cells)
+
+
+def scan(cells: Sequence[Cell]) -> Iterator[tuple[Cell, Row]]:
+    """Each row is saved once it is measured, which is how a stopped scan resumes."""
+    left: dict[str | None, list[Cell]] = {}
+    for cell in cells:
+        if row := _recalled(cell):
+            yield cell, row
+        else:
+            left.setdefault(cell.torch, []).append(cell)
+    for version, group in left.items():
+        for cell, row in _measured_under(version, group):
+            if row["outcome"] != Outcome.NOT_RUN:  # that may be the network, so it is tried again
+                write_whole(_saved(cell), json.dumps(row))
+            yield cell, row

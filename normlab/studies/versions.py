@@ -1,54 +1,56 @@
 """Which torch and Liger releases are affected."""
 
-import itertools
 import sys
 from typing import Any
 
 import pandas as pd
+from packaging.version import Version
 
+from normlab.core.cases import LigerCall
 from normlab.core.errors import UsageError
 from normlab.params.parameters import parse
 from normlab.session import environments
 from normlab.session.releases import provide_liger
-from normlab.session.session import shared_session
 from normlab.show.progress import progress
 from normlab.studies import version_map
 
 
-def scan_versions(liger_versions: Any, torch_versions: Any = (), dtype: str = "bf16") -> pd.DataFrame:
-    """A row for each cell of the map. By default it takes the installed torch, compiled and in replay."""
+def _real_releases(name: str, versions: Any) -> list[str]:
+    return list(dict.fromkeys(map(environments.exact_release, parse(name, versions))))
+
+
+def scan_versions(
+    liger_versions: Any,
+    torch_versions: Any = (),
+    dtype: str = "bf16",
+    ops: Any = None,
+    layer_norm_torch_versions: Any = (),
+) -> pd.DataFrame:
+    """A row for each cell of the map. By default it takes the installed torch, compiled and in replay.
+
+    Without `ops` it takes the LayerNorm module alone. Under `layer_norm_torch_versions`, only LayerNorm runs.
+    """
     ligers = version_map.chosen_releases(parse("liger_versions", liger_versions))
-    torches = list(dict.fromkeys(map(environments.exact_release, parse("torch_versions", torch_versions))))
+    torches = _real_releases("torch_versions", torch_versions)
+    further = _real_releases("layer_norm_torch_versions", layer_norm_torch_versions)
     dtype = parse("dtype", dtype)
-    if torches:
-        print(environments.download_notice(torches), flush=True)
-        shared_session().close()  # one torch in memory at a time
-        scans = [version_map.scan_torch(version, ligers, dtype) for version in torches]
-    else:
-        scans = [version_map.scan_installed(shared_session(), ligers, dtype)]
-    total = len(ligers) * (len(torches) or 2)
-    return pd.DataFrame(list(progress(itertools.chain(*scans), "releases", total=total, unit="cell")))
-
-
-def affected_releases(cells: pd.DataFrame) -> list[str]:
-    """The map in sentences. Torch releases with the same outcomes share one."""
-    stacks: dict[str, list[str]] = {}
-    for (torch, mode), row in cells.groupby(["torch", "mode"], sort=False):
-        spans: dict[str, list[str]] = {}
-        for outcome, group in itertools.groupby(row.itertuples(), key=lambda cell: cell.outcome):
-            first, *rest = (cell.liger for cell in group)
-            span = f"{first} to {rest[-1]}" if len(rest) > 2 else ", ".join([first, *rest])
-            spans.setdefault(outcome, []).append(span)
-        told = "; ".join(
-            f"{outcome} in {', '.join(spans[outcome])}"
-            for outcome in version_map.OUTCOMES
-            if outcome in spans
-        )
-        stacks.setdefault(told, []).append(f"{torch} in replay" if mode == "replay" else str(torch))
-    return [
-        f"On torch {', '.join(torches)}, of the Liger releases tried: {text}."
-        for text, torches in stacks.items()
+    layer_norm = version_map.chosen_calls(["layer_norm"])
+    calls = version_map.chosen_calls(parse("ops", ops)) if ops is not None else layer_norm[:1]
+    real = dict.fromkeys(further, layer_norm) | dict.fromkeys(torches, calls)
+    stacks: list[tuple[str | None, str, list[LigerCall]]] = []
+    stacks += [] if torches else [(None, mode, calls) for mode in ("compiled", "replay")]
+    stacks += [(version, "compiled", real[version]) for version in sorted(real, key=Version)]
+    cells = [
+        version_map.Cell(torch, mode, liger, call, dtype)
+        for torch, mode, stack_calls in stacks
+        for liger in ligers
+        for call in stack_calls
     ]
+    if real:
+        print(environments.download_notice(list(real)), flush=True)
+    print(version_map.time_notice(cells), flush=True)
+    rows = dict(progress(version_map.scan(cells), "releases", total=len(cells), unit="cell"))
+    return pd.DataFrame([rows[cell] for cell in cells])
 
 
 def use_liger(version: str = "newest") -> str:

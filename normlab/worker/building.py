@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from normlab.compare.tensors import torch_dtype
-from normlab.core.cases import Case, Usage
+from normlab.core.cases import Case, LigerCall, Usage
 from normlab.core.errors import UsageError
 from normlab.core.finding import listed
+from normlab.ops import liger
 from normlab.ops.errors import error_text, raise_if_host
 from normlab.ops.example.arguments import Call
 from normlab.ops.example.op import ExampleOp
@@ -20,7 +21,7 @@ from normlab.ops.op import Op
 from normlab.worker import memory
 from normlab.worker.baseline import Baseline
 from normlab.worker.internals.launches import recording
-from normlab.worker.loading import load
+from normlab.worker.loading import load, use_liger
 
 
 class OpBuilder:
@@ -101,7 +102,15 @@ class OpBuilder:
             reference = self._load_or_refuse("reference", case.reference, case)
         return Subject(unit.function, reference, Call(*unit.arguments), case.seed, self.device)
 
+    def _subject_in_liger(self, case: Case, call: LigerCall) -> Subject:
+        use_liger(self.liger_folders.get(case.target))
+        torch.manual_seed(case.seed)
+        forms = getattr(liger, call.op)(*filter(None, [call.setting]))
+        return Subject(*forms[call.entry], case.seed, self.device)  # type: ignore[call-arg]
+
     def subject(self, case: Case) -> Subject:
+        if case.liger_call:
+            return self._subject_in_liger(case, case.liger_call)
         key = *case.sources.values(), case.seed, case.part
         if case.part is not None and key not in self._last_subject:
             self._last_subject = {key: self._subject_in_model(case)}

@@ -12,10 +12,11 @@ import torch
 import triton
 
 from normlab.compare.tensors import pieces, spacing
-from normlab.core.cases import MODEL, Case
+from normlab.core.cases import MODEL, Case, LigerCall
 from normlab.core.errors import NotApplicable, UsageError
 from normlab.core.measurement import Measurement, Reason
 from normlab.core.profile import Layer, Outline, Profile, ScriptParts
+from normlab.ops import liger
 from normlab.ops.norm.input_files import describe_layers
 from normlab.ops.norm.variant import Variant
 from normlab.ops.norm.varied import closest_variant
@@ -171,6 +172,15 @@ class Handlers:
             raise
         except Exception as error:
             return Measurement(job.case, {job.case.output: failure(error)}), {}
+
+    @handle.register
+    def _list_liger_calls(self, job: jobs.ListLigerCalls) -> list[LigerCall]:
+        return [
+            LigerCall(op.__name__, entry, setting)
+            for op, settings in liger.OPS.items()
+            for setting in settings or [""]
+            for entry in ("module", "function")
+        ]
 
     @handle.register
     def _list_layers(self, job: jobs.ListLayers) -> list[Layer]:

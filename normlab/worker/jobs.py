@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from normlab.core.cases import Case
+from normlab.core.cases import Case, LigerCall
 from normlab.core.measurement import Measurement
 from normlab.core.profile import Habits, Layer, Outline, Profile, ScriptParts
 from normlab.ops.norm.variant import Variant
@@ -94,6 +94,10 @@ class Time(CaseJob[tuple[Measurement, dict[str, float]]]):
 class ListLayers(Job[list[Layer]]):
     file: str
     layer: str | None
+
+
+class ListLigerCalls(Job[list[LigerCall]]):
+    pass
 
 
 class DescribeModel(CaseJob[Outline]):

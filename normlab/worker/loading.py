@@ -41,7 +41,8 @@ def _search_first(folders: list[str]) -> None:
     sys.path[:] = dict.fromkeys([*folders, *sys.path])
 
 
-def _import_liger(place: str, folder: str | None, fresh: bool) -> types.ModuleType:
+def use_liger(folder: str | None, fresh: bool = False) -> None:
+    """From here on, `import liger_kernel` finds the release in that folder, or else the installed one."""
     importing.use({"liger_kernel": f"release in {folder}"})
     if fresh:
         importing.take_modules("liger_kernel")
@@ -49,13 +50,12 @@ def _import_liger(place: str, folder: str | None, fresh: bool) -> types.ModuleTy
         sys.path.insert(0, folder or sys.path[0])
         try:
             # Its __init__ imports patches for every Hugging Face model, which old releases cannot do with a
-            # new transformers. The norm modules in it need none of that.
+            # new transformers. The modules in it need none of that.
             spec = importlib.util.find_spec("liger_kernel.transformers")
         finally:
             del sys.path[0]
         assert spec is not None
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    return importlib.import_module(place)
 
 
 def _import_file(file: Path) -> types.ModuleType:
@@ -143,7 +143,9 @@ def load(target: str, op: str, liger_folder: str | None, fresh: bool = False) ->
     if folder := live_folder(target):
         return _content(folder, True, fresh)
     place, name = locate(target, op)
-    module = _import_liger(place, liger_folder, fresh) if is_liger(target) else _content(place, False, fresh)
+    if is_liger(target):
+        use_liger(liger_folder, fresh)
+    module = importlib.import_module(place) if is_liger(target) else _content(place, False, fresh)
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:

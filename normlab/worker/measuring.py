@@ -58,17 +58,23 @@ def _in_order(op: Op, tensors: dict[str, Comparison]) -> dict[str, Comparison]:
     return {name: replace(tensors[name], role=roles.get(name, Role.OUTPUT)) for name in names}
 
 
+def _has_raised(done: Run) -> bool:
+    return any(each.verdict == "raised" for each in done.shown.absent.values())
+
+
 def _run_as_in_a_model(op: Op, habits: Habits | None) -> Run:
     written_over = tuple(name for name in habits.overwritten if name in op.operands) if habits else ()
-    done = run(op)
-    has_raised = any(each.verdict == "raised" for each in done.shown.absent.values())
-    if op.case.mode == "eager" or not written_over or not has_raised:
-        return done
+    alone = run(op)
+    # After a failed analysis, torch takes the kernel to write over every argument.
+    is_taken_to_write = written_over or alone.evidence.analysis_failures
+    if op.case.mode == "eager" or not is_taken_to_write or not _has_raised(alone):
+        return alone
     done = run(op, made_inside=written_over)
-    gap = (
-        f"It compiles only where the graph itself makes {listed(written_over)}, so that is how it was judged."
-    )
-    done.evidence = replace(done.evidence, made_inside=written_over, gaps=(*done.evidence.gaps, gap))
+    if _has_raised(done) and not written_over:
+        return alone
+    does = f"makes {listed(written_over)}" if written_over else "uses its outputs"
+    gap = f"It compiles only where the graph itself {does}, so that is how it was judged."
+    done.evidence = replace(done.evidence, embedded=True, gaps=(*done.evidence.gaps, gap))
     return done
 
 

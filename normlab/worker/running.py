@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from normlab.compare.tensors import count_poisoned, is_poison, pieces
 from normlab.core.cures import CURES
@@ -34,8 +34,8 @@ class Run:
         return count_poisoned(present[0], present[1:]) if len(present) == len(tensors) else 0
 
 
-def _copying_inside(op: Op, operands: tuple[str, ...]) -> Callable[..., Any]:
-    """The compiler lets backward write over a tensor that the graph made, but not over one of its inputs."""
+def _embedded(op: Op, operands: tuple[str, ...]) -> Callable[..., Any]:
+    """The compiler lets backward write over a tensor inside the graph, but not over an input or an output."""
     tensors = dict(op.operands)
     with op.bound(tensors) as arguments:
         copied = [any(leaf is tensors.get(name) for name in operands) for leaf in tree_flatten(arguments)[0]]
@@ -45,19 +45,19 @@ def _copying_inside(op: Op, operands: tuple[str, ...]) -> Callable[..., Any]:
         leaves, structure = tree_flatten((args, kwargs))
         leaves = [leaf.clone() if copy else leaf for leaf, copy in zip(leaves, copied, strict=True)]
         args, kwargs = tree_unflatten(leaves, structure)
-        return function(*args, **kwargs)
+        return tree_map_only(torch.Tensor, torch.clone, function(*args, **kwargs))
 
     return with_copies
 
 
-def run(op: Op, made_inside: tuple[str, ...] = ()) -> Run:
-    """`made_inside` are operands to copy within the compiled function, as an earlier layer would."""
+def run(op: Op, made_inside: tuple[str, ...] | None = None) -> Run:
+    """With `made_inside`, the graph copies those operands and the outputs, as the layers around it would."""
     case, compiled = op.case, op.case.mode != "eager"
     content: str | torch.Tensor = case.memory
     if case.memory == "freed result":
         content = next(iter(call_once(op.function, op, "nan").results.values()), "nan")
     with ExitStack() as stack:
-        function = _copying_inside(op, made_inside) if made_inside else op.function
+        function = op.function if made_inside is None else _embedded(op, made_inside)
         options = {}
         if case.usage.cure:
             function = stack.enter_context(curing(function, CURES[case.usage.cure]))

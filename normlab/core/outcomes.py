@@ -1,0 +1,21 @@
+"""What can come of compiling one of Liger's ops. The values are saved in data files."""
+
+from enum import StrEnum
+
+
+class Outcome(StrEnum):
+    DROPPED = "kernel dropped"
+    WRONG = "wrong"  # only when compiled, with every launch present
+    RAISED = "compile raised"
+    NOT_RUN = "could not run"
+    WRONG_IN_EAGER = "wrong in eager too"
+    ANALYSIS_FAILED = "analysis failed"  # but the launch was kept, and the result is right
+    CORRECT = "correct"
+    NOT_COMPILED = "correct, not compiled"
+    ABSENT = "absent"
+
+
+SILENTLY_WRONG = (Outcome.DROPPED, Outcome.WRONG)
+FAULTS = (*SILENTLY_WRONG, Outcome.RAISED, Outcome.WRONG_IN_EAGER)
+# What a row means if it lacks these keys, as those of older data files do.
+CELL_DEFAULTS = {"op": "layer_norm", "entry": "module", "setting": "", "pass": "", "location": ""}

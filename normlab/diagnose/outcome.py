@@ -1,0 +1,58 @@
+"""Sums up a compiled call and its eager twin in one outcome, for a cell of the map of releases."""
+
+from collections.abc import Iterable
+
+from normlab.core.finding import listed
+from normlab.core.measurement import Measurement, Reason, Role
+from normlab.core.outcomes import Outcome
+from normlab.diagnose.dropped import Pair, dropped_launches
+from normlab.diagnose.miscompiled import spoiled_by_compiling
+
+Summary = dict[str, str]
+
+
+def summary(outcome: Outcome, detail: str = "", passes: Iterable[str] = (), location: str = "") -> Summary:
+    return {"outcome": outcome.value, "detail": detail, "pass": listed(passes), "location": location}
+
+
+def _of_tensors(outcome: Outcome, measurement: Measurement, names: tuple[str, ...]) -> Summary:
+    first = measurement.tensors[names[0]]
+    passes = ("backward" if measurement.tensors[name].role == Role.GRADIENT else "forward" for name in names)
+    detail = f"{names[0]}: {first.detail}" if first.verdict in ("wrong", "unwritten") else first.detail
+    return summary(outcome, detail, passes, first.location or "")
+
+
+def _unjudged(measurement: Measurement) -> tuple[str, ...]:
+    unjudged = measurement.having("skipped", "crashed")
+    return tuple(name for name in unjudged if name not in measurement.because(Reason.NOT_COMPILED))
+
+
+def outcome_of(pair: Pair) -> Summary:
+    compiled, eager = pair
+    failures = compiled.evidence.analysis_failures
+    swallowed = list(dict.fromkeys(f"{each.location}: {each.exception}" for each in failures))
+    if dropped := dropped_launches(compiled, eager):
+        kernels = list(dict.fromkeys(launch.kernel for launch in dropped))
+        passes = ("forward" if name in eager.evidence.forward_launches else "backward" for name in kernels)
+        return summary(
+            Outcome.DROPPED, "; ".join([", ".join(kernels), *swallowed]), passes, dropped[0].location
+        )
+    if names := eager.having("raised") + _unjudged(eager):
+        return _of_tensors(Outcome.NOT_RUN, eager, names)
+    if not eager.evidence.launches:
+        return summary(Outcome.NOT_RUN, "it launches no Triton kernel on this device")
+    if names := _unjudged(compiled):
+        return _of_tensors(Outcome.NOT_RUN, compiled, names)
+    if names := spoiled_by_compiling(pair):
+        return _of_tensors(Outcome.WRONG, compiled, names)
+    if names := compiled.having("raised"):
+        return _of_tensors(Outcome.RAISED, compiled, names)
+    if names := eager.faulty:
+        return _of_tensors(Outcome.WRONG_IN_EAGER, eager, names)
+    if failures:
+        return summary(Outcome.ANALYSIS_FAILED, "; ".join(swallowed), location=failures[0].location)
+    if not compiled.evidence.lowered:
+        return summary(
+            Outcome.NOT_COMPILED, [*compiled.evidence.graph_breaks, "no kernel reached Inductor"][0]
+        )
+    return summary(Outcome.CORRECT)

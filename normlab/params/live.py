@@ -5,10 +5,10 @@ import hashlib
 import inspect
 import json
 import re
-import tempfile
 from pathlib import Path
 from typing import Any
 
+from normlab.core.cleanup import ScratchFolder
 from normlab.core.errors import UsageError
 from normlab.core.privacy import scrub
 from normlab.core.targets import live_folder
@@ -18,9 +18,9 @@ from normlab.params.recipes import Call, innermost, installed_name
 
 
 @functools.cache
-def _folder() -> tempfile.TemporaryDirectory[str]:
+def _folder() -> ScratchFolder:
     """It is removed when this process exits."""
-    return tempfile.TemporaryDirectory(prefix="normlab-")
+    return ScratchFolder()
 
 
 def _is_apply(value: Any) -> bool:

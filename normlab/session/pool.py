@@ -9,6 +9,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+from normlab.core.cleanup import ScratchFolder
 from normlab.core.errors import HostError
 from normlab.session.process import Worker, worker_environment
 from normlab.worker.jobs import Environment, Job, Reply
@@ -25,7 +26,7 @@ def _worker_limit() -> int:
 class Pool:
     def __init__(self, python: str, inherit_path: bool) -> None:
         self._python, self._inherit_path = python, inherit_path
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._folder: ScratchFolder | None = None
         self._workers: list[Worker] = []
         self.liger_folders: dict[str, str | None] = {}
 
@@ -37,9 +38,7 @@ class Pool:
         self._workers, self._folder = [], None
 
     def _start_worker(self) -> None:
-        self._folder = self._folder or tempfile.TemporaryDirectory(
-            prefix="normlab-", ignore_cleanup_errors=True
-        )
+        self._folder = self._folder or ScratchFolder()
         worker = Worker(self._python, worker_environment(Path(self._folder.name), self._inherit_path))
         worker.send(Environment(), {}, START_SECONDS)  # it is ready once it has answered
         self._workers.append(worker)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from normlab.core.cache import cache_folder
+from normlab.core.cleanup import IfKilled
 from normlab.core.errors import JobFailed
 from normlab.core.privacy import public_path, scrub
 from normlab.worker.jobs import Job, Reply
@@ -62,9 +63,10 @@ def worker_environment(folder: Path, inherit_path: bool) -> dict[str, str]:
     return environment
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
+def _stop(process: subprocess.Popen[bytes], if_killed: IfKilled) -> None:
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)  # with whatever the target started
+    if_killed.dismiss()
     process.wait()
     if process.stdout:
         process.stdout.close()
@@ -88,7 +90,8 @@ class Worker:
         self._output = b""
         self._seconds = self._deadline = 0.0
         self.job: Job[Any] | None = None  # what it is working on
-        self.stop = weakref.finalize(self, _stop, self._process)
+        if_killed = IfKilled("kill", "-s", "KILL", "--", f"-{self._process.pid}")
+        self.stop = weakref.finalize(self, _stop, self._process, if_killed)
 
     @property
     def alive(self) -> bool:
@@ -103,7 +106,7 @@ class Worker:
     def printed(self) -> str:
         """The end of what it wrote during its last job."""
         before_stack = _STACK.split(self._output.decode(errors="replace"))[0]
-        return scrub("\n".join(line[:200] for line in before_stack.strip().splitlines()[-PRINTED_LINES:]))
+        return "\n".join(scrub(line)[:200] for line in before_stack.strip().splitlines()[-PRINTED_LINES:])
 
     def send(self, job: Job[Any], liger_folders: dict[str, str | None], seconds: float) -> None:
         self.job, self._output = job, b""

@@ -5,13 +5,13 @@ import pickle
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from normlab.core.cleanup import IfKilled, ScratchFolder
 from normlab.core.errors import UsageError
 from normlab.core.evidence import ProcessEvidence
 from normlab.session.process import worker_environment
@@ -50,6 +50,7 @@ def _wait(process: subprocess.Popen[bytes]) -> bool:
             process.send_signal(number)
 
     with ExitStack() as stack:
+        stack.callback(IfKilled("kill", "-s", "KILL", str(process.pid)).dismiss)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 stack.callback(signal.signal, number, signal.signal(number, pass_on))
@@ -67,7 +68,7 @@ def run(
 ) -> ScriptRun:
     """Without a GPU its kernels are emulated. With a mode, the compiler is watched too."""
     require(script)
-    with tempfile.TemporaryDirectory(prefix="normlab-", ignore_cleanup_errors=True) as name:
+    with ScratchFolder() as name:
         folder = Path(name)
         environment = os.environ | worker_environment(folder, inherit_path=True) | {"TRITON_INTERPRET": "0"}
         (folder / "packages" / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(folder=name, mode=mode))

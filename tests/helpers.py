@@ -24,11 +24,12 @@ def kinds(results):
 
 def cli(*arguments):
     """The command, in this process, so that it shares the tests' worker."""
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     try:
         return main([str(argument) for argument in arguments])
     finally:
-        signal.signal(signal.SIGTERM, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def start(*arguments, before=lambda: None, **options):
@@ -64,6 +65,20 @@ def write_notebook(path, *sources, parameters="size = 1"):
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), path)
     return path
+
+
+# What report.finish() leaves, without the seconds that a worker takes to start.
+WRITE_DATA = """
+import json, os
+with open(os.environ["NORMLAB_DATA_FILE"], "w") as file:
+    json.dump({"format": 1, "measurements": [], "findings": []}, file)
+"""
+
+
+def one_line(capsys):
+    """What a refused command said."""
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
 
 
 def environment(**changes):

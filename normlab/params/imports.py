@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from normlab.core.cache import cache_folder
+from normlab.params.paths import named_with
 
 OWN_KERNELS = ("triton_layernorm", "layernorm_specimens")
 ALWAYS_INSTALLED = ("torch", "triton", "cloudpickle", "normlab")  # even as a source checkout
@@ -120,7 +121,7 @@ class Imports:
     def add_file(self, file: Path) -> None:
         waiting = [file]
         while waiting:
-            file = waiting.pop().resolve()
+            file = named_with(waiting.pop(), (".py",))
             if file not in self.files and file.is_file():
                 self.files[file] = file.read_bytes()
                 waiting += self._imported_by(file) if file.suffix == ".py" else []

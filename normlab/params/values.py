@@ -2,7 +2,9 @@
 
 import math
 import re
+from collections import deque
 from collections.abc import Callable, Iterable
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,8 +13,9 @@ from normlab.core.cases import DTYPES
 from normlab.core.errors import UsageError, unknown
 from normlab.core.privacy import public_path
 from normlab.core.targets import VERSION, live_folder
+from normlab.params import paths
 from normlab.params.live import target_of
-from normlab.params.targets import parse_target
+from normlab.params.targets import names_a_file, parse_target
 
 T = TypeVar("T")
 AUTO = "auto"
@@ -20,6 +23,8 @@ MAX_ELEMENTS = 2**32
 MAX_WIDTH = 2**22
 MAX_RANK = 8
 GPT2_ACTIVATIONS = Path(__file__).with_name("gpt2.safetensors")
+INPUT_SUFFIXES = (".safetensors", ".pt", ".pth", ".npy", ".npz")
+MOST_COMMAS_IN_A_PATH = 8
 OLDEST_TORCH = (2, 8)
 _DTYPE_NAMES = {long: short for short, long in DTYPES.items()} | {"half": "fp16", "float": "fp32"}
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -29,6 +34,26 @@ def _is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null", "~"))
 
 
+def _bare(part: str) -> str:
+    return part.strip().strip("'\"")
+
+
+def _words(text: str, separators: str) -> list[str]:
+    return list(filter(None, map(_bare, re.split(separators, text.strip().lstrip("[(").rstrip("])")))))
+
+
+def _targets_in(text: str) -> list[str]:
+    """Split at commas, but not at those in the path of a file that exists."""
+    if names_a_file(text.strip()):
+        return [text.strip()]
+    parts, found = deque(text.strip().lstrip("[(").rstrip("])").split(",")), []
+    while parts:
+        joined = accumulate(islice(parts, MOST_COMMAS_IN_A_PATH + 1), "{},{}".format)
+        count = next((count for count, path in enumerate(joined, 1) if names_a_file(_bare(path))), 1)
+        found.append(_bare(",".join(parts.popleft() for _ in range(count))))
+    return list(filter(None, found))
+
+
 def _items(value: Any, separators: str) -> list[Any]:
     if _is_empty(value):
         return []
@@ -36,13 +61,14 @@ def _items(value: Any, separators: str) -> list[Any]:
         return [item for inner in value for item in _items(inner, separators)]
     if not isinstance(value, str):
         return [value]
-    parts = re.split(separators, value.strip().lstrip("[(").rstrip("])"))
-    return [stripped for part in parts if (stripped := part.strip().strip("'\""))]
+    return _targets_in(value) if separators == "," else _words(value, separators)
 
 
 def several(
     parse: Callable[[Any], T], may_be_empty: bool = False, spaces: bool = True
 ) -> Callable[[Any], tuple[T, ...]]:
+    """Without `spaces`, only commas separate the values, and they may be paths."""
+
     def parse_all(value: Any) -> tuple[T, ...]:
         parsed = tuple(dict.fromkeys(parse(item) for item in _items(value, r"[,\s]" if spaces else ",")))
         if not parsed and not may_be_empty:
@@ -197,9 +223,11 @@ def specimens(value: Any) -> tuple[str, ...]:
 
 
 def input_file(value: Any) -> str:
-    file = GPT2_ACTIVATIONS if str(value).strip().lower() == "gpt2" else Path(str(value)).expanduser()
-    if file.suffix not in (".safetensors", ".pt", ".npy"):
-        raise unknown("kind of input file", file.name, (".safetensors", ".pt", ".npy"))
-    if not file.is_file():
-        raise UsageError(f"input file {public_path(file)!r} does not exist")
-    return str(file.resolve())
+    name = str(value).strip()
+    file = GPT2_ACTIVATIONS if name.lower() == "gpt2" else paths.find(name)
+    named = paths.named_with(file, INPUT_SUFFIXES) if file else Path(name)
+    if named.suffix.lower() not in INPUT_SUFFIXES:
+        raise unknown("kind of input file", named.name, INPUT_SUFFIXES)
+    if not file:
+        raise UsageError(f"input file {public_path(name)!r} does not exist")
+    return str(named)

@@ -13,7 +13,7 @@ from normlab.params.values import AUTO
 from normlab.session.session import DEFAULT_TIMEOUT, shared_session
 from normlab.show.progress import progress
 from normlab.show.results import Results
-from normlab.studies.judging import environment, on_layer
+from normlab.studies.judging import environment, on_layer, within_limit
 from normlab.worker.jobs import Describe, ListExamples, ListLayers
 
 
@@ -64,12 +64,12 @@ def _on_file(
         """A file is often in fp32 whatever its model runs in, so that gets all three."""
         return layer.dtype if layer.dtype in SIXTEEN_BITS else AUTO
 
-    return [
+    return within_limit(
         on_layer(case, file, each)
         for each in layers
         if each.op in (op, None) or op not in ops
         for case in cases([target], dtypes=own_dtypes(each) if dtypes == AUTO else dtypes, op=op, **options)
-    ]
+    )
 
 
 def chosen_cases(
@@ -92,6 +92,8 @@ def chosen_cases(
     dtypes = AUTO if dtypes is None else parse("dtypes", dtypes)
     if not target:
         raise UsageError("name a target to check")
+    if layer and not file:
+        raise UsageError("layer names a layer of an input file; give --input too (input_file= in Python)")
     if bool(reference) != bool(example):
         raise UsageError("a reference and an example go together; give both")
     for_norms = {"op": op, "shape": shape, "eps": settings.get("eps"), "input_file": file}

@@ -13,7 +13,7 @@ from normlab.core.measurement import Measurement
 from normlab.core.profile import Layer
 from normlab.diagnose.compiling import compiler_findings
 from normlab.diagnose.investigation import pairs_of
-from normlab.params.parameters import parse
+from normlab.params.parameters import MAX_CASES, parse
 from normlab.session.session import DEFAULT_TIMEOUT, shared_session
 from normlab.show.progress import progress
 from normlab.show.results import Results
@@ -44,18 +44,26 @@ def judge(chosen: Iterable[Case], timeout: float = DEFAULT_TIMEOUT) -> Results:
 
 
 def on_layer(case: Case, file: str, layer: Layer) -> Case:
-    case = case.but(input=Recipe(file=file, layer=layer.name), shape=layer.shape, eps=layer.eps or case.eps)
+    eps = case.eps if layer.eps is None else layer.eps
+    case = case.but(input=Recipe(file=file, layer=layer.name), shape=layer.shape, eps=eps)
     keeps_master_weights = layer.parameter_dtype == "fp32" and case.dtype in SIXTEEN_BITS
     if not case.usage.parameter_dtype and (keeps_master_weights or case.dtype == layer.dtype):
         return case.but(parameter_dtype=layer.parameter_dtype)
     return case
 
 
+def within_limit(on_layers: Iterable[Case]) -> list[Case]:
+    chosen = list(itertools.islice(on_layers, MAX_CASES + 1))
+    if len(chosen) > MAX_CASES:
+        raise UsageError(f"the input file's layers make more than {MAX_CASES} cases; choose one layer")
+    return chosen
+
+
 def captured(chosen: Iterable[Case], input_file: Any, layer: str | None = None) -> list[Case]:
     """Each case on each layer of a file of activations, with that layer's shape, eps and parameter dtype."""
     file = parse("input_file", input_file)
     layers = shared_session().ask(ListLayers(file, parse("layer", layer)))
-    return [on_layer(case, file, each) for case in chosen for each in layers]
+    return within_limit(on_layer(case, file, each) for case in chosen for each in layers)
 
 
 def tensors(case: Case | Measurement) -> dict[str, Any]:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import nn
 
 from normlab.core.errors import UsageError, unknown
+from normlab.core.files import write_whole
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -38,8 +39,9 @@ def capture(
     """Run the model inside the block. The first call of each norm layer is saved to a safetensors file."""
     modules = dict(model.named_modules())
     norms = [name for name, module in modules.items() if _is_norm(module)]
-    if Path(path).suffix != ".safetensors" or not Path(path).parent.is_dir():
-        raise UsageError(f"{Path(path).name}: name a .safetensors file in a folder that exists")
+    path = Path(path).expanduser()
+    if path.suffix.lower() != ".safetensors" or not path.parent.is_dir():
+        raise UsageError(f"{path.name}: name a .safetensors file in a folder that exists")
     for name in layers or ():
         if name not in modules:
             raise unknown("layer", name, norms)
@@ -59,7 +61,7 @@ def capture(
             if isinstance(parameter := getattr(module, key, None), torch.Tensor):
                 found[key] = parameter.flatten()
         for key in ("eps", "variance_epsilon"):
-            if isinstance(eps := getattr(module, key, None), float):
+            if isinstance(eps := getattr(module, key, None), int | float):
                 found["eps"] = torch.tensor(eps, dtype=torch.float64)
         saved.update(
             {prefix + key: tensor.detach().cpu().contiguous().clone() for key, tensor in found.items()}
@@ -73,4 +75,4 @@ def capture(
         yield
     if not saved:
         raise UsageError("no norm layer ran inside the block, so nothing was saved")
-    save_file(saved, path, metadata=ops)
+    write_whole(path, save(saved, metadata=ops))

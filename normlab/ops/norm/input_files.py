@@ -1,5 +1,6 @@
-"""Reads captured activations from .safetensors, .pt and .npy files."""
+"""Reads captured activations from the files of safetensors, torch and numpy."""
 
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +14,45 @@ from normlab.core.profile import Layer
 
 KEYS = ("x", "weight", "bias", "eps")
 MAX_BYTES = 2**31
+_READABLE = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def _from_numpy(name: str, array: np.ndarray) -> Any:
+    if name.rpartition(".")[2] == "eps" and array.size == 1:
+        return array.item()
+    if array.dtype.kind != "f":
+        raise UsageError(f"{name} has dtype {array.dtype}; it must be floating point")
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+
+
+def _unpacked_size(file: Path) -> int:
+    if file.suffix.lower() in (".safetensors", ".npy") or not zipfile.is_zipfile(file):
+        return file.stat().st_size
+    with zipfile.ZipFile(file) as archive:
+        return sum(member.file_size for member in archive.infolist())
+
+
+def _refuse_larger(size: int, what: str) -> None:
+    if size > MAX_BYTES:
+        raise UsageError(f"{what} is larger than the limit of {MAX_BYTES // 2**30} GiB")
 
 
 def _load(file: Path) -> Any:
-    if file.suffix == ".npy":
-        array = np.load(file, allow_pickle=False)
-        if array.dtype.kind != "f":
-            raise UsageError(f"x has dtype {array.dtype}; it must be floating point")
-        return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
-    if file.suffix == ".pt":
-        return torch.load(file, map_location="cpu", weights_only=True)
-    from safetensors.torch import load_file  # the worker can do without it until here
+    _refuse_larger(_unpacked_size(file), "it")
+    suffix = file.suffix.lower()
+    if suffix == ".npy":
+        return _from_numpy("x", np.load(file, allow_pickle=False))
+    if suffix == ".npz":
+        with np.load(file, allow_pickle=False) as arrays:  # savez calls an array with no name arr_0
+            return {"x" if name == "arr_0" else name: _from_numpy(name, arrays[name]) for name in arrays}
+    if suffix == ".safetensors":
+        from safetensors.torch import load_file  # the worker can do without it until here
 
-    return load_file(file)
+        return load_file(file)
+    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _layers(file: Path) -> dict[str, dict[str, Any]]:
-    if file.stat().st_size > MAX_BYTES:
-        raise UsageError(f"it is larger than the limit of {MAX_BYTES // 2**30} GiB")
     try:
         content = _load(file)
     except UsageError:
@@ -50,16 +72,26 @@ def _layers(file: Path) -> dict[str, dict[str, Any]]:
     return {layer: tensors for layer, tensors in layers.items() if "x" in tensors}
 
 
+def _refuse_unreadable(name: str, value: Any) -> None:
+    if not isinstance(value, torch.Tensor) or value.dtype not in _READABLE:
+        kind = getattr(value, "dtype", type(value).__name__)
+        raise UsageError(f"{name} has dtype {kind}; it must be a tensor in bf16, fp16, fp32 or fp64")
+    if value.is_meta:
+        raise UsageError(f"{name} is on the meta device, so it has no values")
+    if value.is_nested or value.layout != torch.strided:
+        raise UsageError(f"{name} is a {'nested' if value.is_nested else 'sparse'} tensor; save a dense one")
+    _refuse_larger(value.nbytes, name)  # an expanded tensor takes no room in the file
+    if not value.isfinite().all():
+        raise UsageError(f"{name} holds NaN or infinity")
+
+
 def _checked(tensors: dict[str, Any]) -> dict[str, torch.Tensor]:
-    if isinstance(tensors.get("eps"), float):
-        tensors["eps"] = torch.tensor(tensors["eps"], dtype=torch.float64)
+    eps = tensors.get("eps")
+    if type(eps) in (int, float) or getattr(eps, "dtype", None) in (torch.int32, torch.int64):
+        tensors["eps"] = torch.as_tensor(eps, dtype=torch.float64)
     tensors = {name: value for name, value in tensors.items() if value is not None or name == "x"}
     for name, value in tensors.items():
-        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
-            kind = getattr(value, "dtype", type(value).__name__)
-            raise UsageError(f"{name} has dtype {kind}; it must be a floating-point tensor")
-        if not value.isfinite().all():
-            raise UsageError(f"{name} holds NaN or infinity")
+        _refuse_unreadable(name, value)
     x = tensors["x"]
     if x.ndim < 2 or not x.numel():
         raise UsageError(f"x has rank {x.ndim} and shape {tuple(x.shape)}; it needs rows and a width")
@@ -83,13 +115,15 @@ def read_layers(path: str, layer: str | None = None) -> dict[str, dict[str, torc
 
 
 def read_layer(path: str, layer: str | None) -> dict[str, torch.Tensor]:
-    return next(iter(read_layers(path, layer).values()))
+    """None is the layer without a name, or else the first."""
+    layers = read_layers(path, layer)
+    return layers.get("") or next(iter(layers.values()))
 
 
 def describe_layers(path: str, layer: str | None) -> list[Layer]:
     layers = read_layers(path, layer)
     ops: dict[str, str] = {}
-    if path.endswith(".safetensors"):
+    if path.lower().endswith(".safetensors"):
         from safetensors import safe_open
 
         with safe_open(path, "pt") as file:

@@ -22,7 +22,8 @@ NARROWER = (3, 8, 33, 128, 1025)  # few, since each is another kernel to build o
 
 def bases(case: Case) -> tuple[Case, ...]:
     """fp32 shows the smallest departures. But a target may insist on its own dtype, or its own width."""
-    small = case.but(shape=PROBE_SHAPE, input=Recipe())
+    # A file may give an eps of 0, with which a constant row has no answer and an ignored eps cannot show.
+    small = case.but(shape=PROBE_SHAPE, input=Recipe(), eps=case.eps or Case.eps)
     own_width = small.but(shape=(PROBE_SHAPE[0], case.width))
     dtypes = (case.dtype,) if case.usage.autocast else ("fp32", case.dtype)
     return tuple(each.but(dtype=dtype) for each in (small, own_width) for dtype in dtypes)

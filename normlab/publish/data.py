@@ -1,6 +1,7 @@
 """Reads and writes the data files: one strict JSON object for each notebook or check."""
 
 import json
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,15 @@ from typing import Any
 import pandas as pd
 
 from normlab.core.errors import UsageError
-from normlab.core.files import write_whole
-from normlab.core.finding import Finding
+from normlab.core.files import read_at_most, write_whole
+from normlab.core.finding import Finding, listed
 from normlab.core.privacy import public_path
+from normlab.publish import schema
 from normlab.show.records import finding_record, measurement_records, strict
 from normlab.show.results import Results
 
 FORMAT = 1
 MANIFEST = "normlab.json"  # marks a folder as one that `render` made, and lists its runs
-MAX_BYTES = 2**28
 
 
 def _identity(finding: Finding) -> tuple[str | None, ...]:
@@ -67,41 +68,70 @@ def write(path: Path, content: dict[str, Any]) -> None:
     )
 
 
-def read(path: Path) -> dict[str, Any]:
+def _read(path: Path, fields: dict[str, schema.Field]) -> dict[str, Any]:
     name = public_path(path)
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MiB")
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UsageError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    if not isinstance(content, dict) or type(content.get("format")) is not int:
+        content = json.loads(read_at_most(path, schema.MAX_MEBIBYTES))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{name} cannot be read: {error}") from None
+    if not isinstance(content, dict) or type(content.get("format")) is not int or content["format"] < 1:
         raise UsageError(f"{name} is not a normlab data file: it has no format number")
     if content["format"] > FORMAT:
         raise UsageError(
             f"{name} has format {content['format']}, and this normlab reads up to {FORMAT}; upgrade it"
         )
-    needed = ("runs",) if path.name == MANIFEST else ("measurements", "findings")
-    for key in needed:
-        if not isinstance(content.get(key), list) or not all(isinstance(item, dict) for item in content[key]):
-            raise UsageError(f"{name} is not a normlab data file: {key} is not a list of records")
+    try:
+        schema.check(content, fields)
+    except UsageError as error:
+        raise UsageError(f"{name} is not a normlab data file: {error}") from None
     return content
+
+
+def read(path: Path) -> dict[str, Any]:
+    return _read(path, schema.MANIFEST if path.name == MANIFEST else schema.DOCUMENT)
 
 
 def documents(path: str | Path) -> dict[str, dict[str, Any]]:
     """The data of each finished run in a results folder, or that of one file."""
     path = Path(path)
     if not path.is_dir():
-        return {"": read(path)}
+        return {"": _read(path, schema.DOCUMENT)}
     if not (path / MANIFEST).is_file():
         raise UsageError(f"{public_path(path)} is not a results folder: it has no {MANIFEST}")
     finished = [run["name"] for run in read(path / MANIFEST)["runs"] if run["status"] == "ok"]
-    return {name: read(path / f"{name}.json") for name in finished}
+    return {name: _read(path / f"{name}.json", schema.DOCUMENT) for name in finished}
+
+
+def _listed_runs(path: Path) -> list[dict[str, Any]]:
+    """Those of a results folder, or the one that a file in such a folder belongs to."""
+    if path.is_dir():
+        return read(path / MANIFEST)["runs"]
+    try:
+        return [run for run in read(path.parent / MANIFEST)["runs"] if path.name == f"{run['name']}.json"]
+    except UsageError:  # the file stands alone
+        return []
+
+
+def _doubts(path: Path) -> list[str]:
+    runs, doubts = _listed_runs(path), []
+    if old := [run["name"] for run in runs if run["status"] == "ok" and run.get("overdue")]:
+        doubts.append(
+            f"The rows of {listed(old)} are from before the latest render, which was interrupted. "
+            "Finish it with normlab render --resume."
+        )
+    if absent := [run["name"] for run in runs if run["status"] != "ok"]:
+        doubts.append(f"There are no rows of {listed(absent)}, which failed or did not run.")
+    return doubts
 
 
 def load(path: str | Path, part: str = "measurements") -> pd.DataFrame:
     """Saved results as one table. `part` may also be "findings", "probes", "gaps", "releases" or "speed"."""
+    path = Path(path).expanduser()
     saved = documents(path)
+    for doubt in _doubts(path):
+        warnings.warn(doubt, stacklevel=2)
+    if not all(isinstance(content.get(part, []), list) for content in saved.values()):
+        raise UsageError(f"{part} is not a table in {public_path(path)}")
     rows = [
         {"run": name} | (row if isinstance(row, dict) else {part: row})
         for name, content in saved.items()
@@ -109,7 +139,7 @@ def load(path: str | Path, part: str = "measurements") -> pd.DataFrame:
     ]
     frame = pd.DataFrame(rows)
     if "shape" in frame:
-        frame["shape"] = frame["shape"].map(tuple)
+        frame["shape"] = frame["shape"].map(lambda shape: tuple(shape) if isinstance(shape, list) else shape)
     frame.attrs["environment"] = next((content.get("environment", {}) for content in saved.values()), {})
     return frame
 

@@ -57,7 +57,7 @@ def test_an_error_names_its_line(tmp_path, old, new, words):
 
 def test_aliases_cannot_blow_a_value_up(tmp_path):
     nested = "&a0 [bf16, bf16]" + "".join(f", &a{n + 1} [*a{n}, *a{n}]" for n in range(40))
-    with pytest.raises(UsageError, match="at most 10,000"):
+    with pytest.raises(UsageError, match="line 8: with its aliases written out.*limit of 1 MiB"):
         read(tmp_path, BATCH.replace("BF16", f"[{nested}]"))
 
 

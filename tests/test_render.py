@@ -106,7 +106,8 @@ def test_a_new_release_puts_out_of_date_only_the_runs_that_would_take_it(tmp_pat
     assert [old != new for old, new in zip(*fingerprints, strict=True)] == [True, True, False]
 
 
-def test_the_terminal_shows_a_notebooks_progress_and_first_lines(tmp_path, capsys):
+def test_the_terminal_shows_a_notebooks_progress_and_first_lines(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     chatter = "print('\\x1b[2Jwill download'); print('more\\n' * 1000)"
     imports = "import time; from normlab.show.progress import progress"
     work = "for _ in progress(range(3), 'cells'): time.sleep(1)"

@@ -4,8 +4,8 @@ import ast
 import itertools
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,17 @@ import yaml
 
 from normlab.core.cases import shape_text
 from normlab.core.errors import UsageError, unknown
+from normlab.core.files import read_at_most
 from normlab.core.privacy import public_path, scrub
 from normlab.core.targets import locate
+from normlab.params import paths
 from normlab.params.parameters import PARSERS, parse, refuse_unknown
 from normlab.params.values import shapes
+from normlab.publish import yaml_nodes
+from normlab.publish.yaml_nodes import at, items, text_of
 
 MAX_RUNS = 200
-MAX_BYTES = 2**20
-MAX_VALUES = 10_000  # in one parameter; YAML's aliases can nest a short file into billions
+MAX_MEBIBYTES = 1
 DEFAULT_TIMEOUT = 3600.0
 RESERVED_NAMES = ("index", "readme", "normlab", "previous")
 
@@ -33,6 +36,10 @@ class Run:
     notebook: Path
     parameters: dict[str, Any]
     timeout: float = DEFAULT_TIMEOUT
+
+    def finding_files(self) -> AbstractContextManager[None]:
+        """A path written in the notebook means the file beside it, as in JupyterLab, if there is one."""
+        return paths.searching(self.notebook.parent, Path.cwd())
 
 
 def own_notebooks() -> Path:
@@ -61,75 +68,39 @@ def declared_parameters(notebook: Path) -> dict[str, Any]:
     return declared
 
 
-@contextmanager
-def _at(node: yaml.Node) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(
-            str(error) if str(error).startswith("line ") else f"line {node.start_mark.line + 1}: {error}"
-        ) from None
-
-
-def _mapping(node: yaml.Node | None, keys: Any) -> dict[str, yaml.Node]:
-    if node is None or node.tag.endswith(":null"):
-        return {}
-    with _at(node):
-        if not isinstance(node, yaml.MappingNode):
-            raise UsageError(f"expected lines of the form name: value, with names from {', '.join(keys)}")
-    found: dict[str, yaml.Node] = {}
-    for key, value in node.value:
-        with _at(key):
-            name = str(key.value).strip()
-            refuse_unknown([name], keys)
-            if name in found:
-                raise UsageError(f"{name} is given twice")
-        found[name] = value
-    return found
-
-
-def _items(node: yaml.Node) -> list[yaml.Node]:
-    with _at(node):
-        if not isinstance(node, yaml.SequenceNode) or not node.value:
-            raise UsageError("expected a list of one or more items")
-    return node.value
-
-
-def _as_written(node: yaml.Node, budget: Iterator[int]) -> Any:
-    """YAML would read 2.10 as 2.1, so scalars stay text until their parameter converts them."""
-    if isinstance(node, yaml.MappingNode) or next(budget, None) is None:
-        raise UsageError(f"expected a value, or a list of at most {MAX_VALUES:,}")
-    return (
-        node.value
-        if isinstance(node, yaml.ScalarNode)
-        else [_as_written(item, budget) for item in node.value]
-    )
+def _mapping(node: yaml.Node | None, keys: Collection[str]) -> dict[str, yaml.Node]:
+    found = yaml_nodes.pairs(node, keys)
+    for name, (key, _) in found.items():
+        with at(key):
+            refuse_unknown([name], list(keys))
+    return {name: value for name, (_, value) in found.items()}
 
 
 def _value(name: str, node: yaml.Node) -> Any:
-    with _at(node):
-        written = _as_written(node, iter(range(MAX_VALUES)))
-        return parse(name, written) if name in PARSERS else yaml.safe_load(yaml.serialize(node))
+    with at(node):
+        return parse(name, yaml_nodes.as_written(node)) if name in PARSERS else yaml_nodes.as_typed(node)
 
 
 def _find_notebook(name: str, folder: Path) -> Path:
-    file = name if name.endswith(".ipynb") else f"{name}.ipynb"
-    for place in (folder, own_notebooks()):
-        if (place / file).is_file():
-            return (place / file).resolve()
+    file = name if name.lower().endswith(".ipynb") else f"{name}.ipynb"
+    with paths.searching(folder, own_notebooks()):
+        if found := paths.find(file):
+            return paths.named_with(found, (".ipynb",))
     known = {path.stem for place in (folder, own_notebooks()) for path in place.glob("*.ipynb")}
     raise unknown("notebook", name, sorted(known))
 
 
 def _slug(name: str, value: Any) -> str:
-    text = (
-        "+".join(map(shape_text, shapes(value)))
-        if name == "shape"
-        else "+".join(map(str, value))
-        if isinstance(value, tuple)
-        else str(value)
-    )
-    return re.sub(r"[^\w.+]+", "-", scrub(text), flags=re.ASCII).strip("-")[-40:]
+    if name == "shape":
+        value = tuple(map(shape_text, shapes(value)))
+    parts = value if isinstance(value, tuple) else [value]
+    text = "+".join(scrub(str(part)) for part in parts)
+    return re.sub(r"[^\w.+]+", "-", text, flags=re.ASCII).strip("-")[-40:]
+
+
+def _default_name(notebook: Path) -> str:
+    name = _slug("name", notebook.stem).lstrip(".+-") or "notebook"
+    return f"{name}-notebook" if name.lower() in RESERVED_NAMES else name
 
 
 def _entry_runs(node: yaml.Node, folder: Path, room: int, timeout: float) -> list[Run]:
@@ -139,21 +110,21 @@ def _entry_runs(node: yaml.Node, folder: Path, room: int, timeout: float) -> lis
         if is_bare
         else _mapping(node, ["notebook", "name", "parameters", "sweep", "timeout"])
     )
-    with _at(entry.get("notebook", node)):
+    with at(entry.get("notebook", node)):
         if "notebook" not in entry:
             raise UsageError("this entry names no notebook")
-        notebook = _find_notebook(str(entry["notebook"].value).strip(), folder)
+        notebook = _find_notebook(text_of(entry["notebook"]), folder)
         declared = declared_parameters(notebook)
-    with _at(entry.get("name", node)):
-        name = str(entry["name"].value) if "name" in entry else _slug("name", notebook.stem)
+    with at(entry.get("name", node)):
+        name = text_of(entry["name"]) if "name" in entry else _default_name(notebook)
         if not re.fullmatch(r"\w[\w.+-]{0,79}", name, re.ASCII) or name.lower() in RESERVED_NAMES:
             raise UsageError(
                 f"{name[:80]!r} cannot name a run; use letters, digits, _ and -, but not "
                 f"{', '.join(RESERVED_NAMES)}"
             )
-    fixed = {key: _value(key, value) for key, value in _mapping(entry.get("parameters"), declared).items()}
-    axes = {key: _items(values) for key, values in _mapping(entry.get("sweep"), declared).items()}
-    with _at(entry.get("sweep", node)):
+    fixed = _mapping(entry.get("parameters"), declared)
+    axes = {key: items(values) for key, values in _mapping(entry.get("sweep"), declared).items()}
+    with at(entry.get("sweep", node)):
         if both := fixed.keys() & axes.keys():
             raise UsageError(f"{min(both)} is both fixed and swept")
         if (count := math.prod(map(len, axes.values()))) > room:
@@ -161,49 +132,56 @@ def _entry_runs(node: yaml.Node, folder: Path, room: int, timeout: float) -> lis
                 f"this makes {MAX_RUNS - room + count:,} runs, and a batch may have at most {MAX_RUNS}"
             )
     timeout = _value("timeout", entry["timeout"]) if "timeout" in entry else timeout
-    choices = [[(key, _value(key, item)) for item in items] for key, items in axes.items()]
+    with paths.searching(Path.cwd(), folder, notebook.parent):
+        parameters = {key: _value(key, value) for key, value in fixed.items()}
+        choices = [[(key, _value(key, item)) for item in axis] for key, axis in axes.items()]
     return [
         Run(
             "-".join([name, *(_slug(*choice) for choice in point)])[:200],
             notebook,
-            fixed | dict(point),
+            parameters | dict(point),
             timeout,
         )
         for point in itertools.product(*choices)
     ]
 
 
-def _runs(text: bytes, folder: Path) -> list[Run]:
-    try:
-        root = yaml.compose(text, Loader=yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"line {line}: {error.problem}") from None
-    except yaml.reader.ReaderError as error:
-        line = text[: error.position].count(b"\n") + 1
-        raise UsageError(f"line {line}: {error.reason}; save the file as UTF-8") from None
-    top = _mapping(root, ["notebooks", "timeout"])
+def _top(root: yaml.Node | None) -> dict[str, yaml.Node]:
+    """A key of any other name may hold anchors, provided that the batch uses one of them."""
+    keys = ["notebooks", "timeout"]
+    found = yaml_nodes.pairs(root, keys)
+    top = {name: value for name, (_, value) in found.items() if name in keys}
+    used = {node for value in top.values() for node in yaml_nodes.within(value)}
+    for name, (key, value) in found.items():
+        with at(key):
+            if used.isdisjoint(yaml_nodes.within(value)):
+                raise unknown("key", name, keys)
     if "notebooks" not in top:
         raise UsageError("line 1: there is no list called notebooks")
+    return top
+
+
+def _runs(text: bytes, folder: Path) -> list[Run]:
+    top = _top(yaml_nodes.compose(text))
     timeout = _value("timeout", top["timeout"]) if "timeout" in top else DEFAULT_TIMEOUT
     runs: dict[str, Run] = {}
-    for node in _items(top["notebooks"]):
+    for node in items(top["notebooks"]):
         for run in _entry_runs(node, folder, MAX_RUNS - len(runs), timeout):
-            with _at(node):
+            with at(node):
                 if runs.setdefault(run.name.lower(), run) is not run:
                     raise UsageError(f"two runs are called {run.name}; give one a name of its own")
     return list(runs.values())
 
 
 def read_batch(path: Path) -> list[Run]:
-    if not path.is_file():
-        raise UsageError(f"batch file {public_path(path)} does not exist")
-    if path.suffix == ".ipynb":
-        return [Run(_slug("name", path.stem), path.resolve(), {})]
-    if path.stat().st_size > MAX_BYTES:
-        raise UsageError(f"batch file {path.name} is larger than the limit of 1 MiB")
+    if path.suffix.lower() == ".ipynb" and path.is_file():
+        return [Run(_default_name(path), paths.named_with(path, (".ipynb",)), {})]
     try:
-        return _runs(path.read_bytes(), path.parent)
+        text = read_at_most(path, MAX_MEBIBYTES)
+    except UsageError as error:
+        raise UsageError(f"{public_path(path)} cannot be read: {error}") from None
+    try:
+        return _runs(text, path.parent)
     except UsageError as error:
         raise UsageError(f"{path.name}, {error}") from None
     except RecursionError:
@@ -226,8 +204,9 @@ def selected(runs: list[Run], only: list[str]) -> list[Run]:
 
 def _typed(text: str) -> Any:
     """For a parameter of the user's own: a number or a truth value where it reads as one."""
-    with suppress(yaml.YAMLError):
-        if isinstance(value := yaml.safe_load(text), int | float | list):
+    with suppress(UsageError, RecursionError):
+        node = yaml_nodes.compose(text)
+        if node and isinstance(value := yaml_nodes.as_typed(node), int | float | list):
             return value
     return text
 
@@ -238,14 +217,19 @@ def overridden(runs: list[Run], overrides: dict[str, str]) -> list[Run]:
         notebook: declared_parameters(notebook) for notebook in dict.fromkeys(run.notebook for run in runs)
     }
     refuse_unknown(overrides, {name: None for names in declared.values() for name in names})
-    given = {name: parse(name, text) if name in PARSERS else _typed(text) for name, text in overrides.items()}
+    with paths.searching(Path.cwd(), *(notebook.parent for notebook in declared)):
+        given = {
+            name: parse(name, text) if name in PARSERS else _typed(text) for name, text in overrides.items()
+        }
     changed = []
     for run in runs:
         parameters = run.parameters | {
             name: value for name, value in given.items() if name in declared[run.notebook]
         }
         effective = declared[run.notebook] | parameters
-        for target in parse("targets", effective.get("targets") or effective.get("target") or "torch"):
+        with run.finding_files():
+            targets = parse("targets", effective.get("targets") or effective.get("target") or "torch")
+        for target in targets:
             try:
                 locate(target, effective.get("op") or "layer_norm")
             except UsageError as error:

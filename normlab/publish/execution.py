@@ -1,11 +1,12 @@
 """Executes one notebook with papermill, in this Python, within a time limit."""
 
+import errno
 import logging
 import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +18,42 @@ from nbclient.exceptions import DeadKernelError
 from papermill.exceptions import PapermillExecutionError
 from tqdm import tqdm
 
+from normlab.core.cleanup import SCRATCH_VARIABLE, ScratchFolder
 from normlab.core.privacy import scrub
+from normlab.core.variables import with_variable
 from normlab.publish.batch import Run
 from normlab.publish.relay import InnerProgress, Printed
 from normlab.publish.report import DATA_FILE_VARIABLE
+from normlab.show.progress import RELAY_VARIABLE
+
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def _own_kernel(run: Run, staging: Path, expired: threading.Event) -> Iterator[AsyncKernelManager]:
+def _kernel_variables(run: Run, staging: Path, bar: tqdm) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(run.finding_files())
+        stack.enter_context(with_variable(DATA_FILE_VARIABLE, str(staging / f"{run.name}.json")))
+        stack.enter_context(with_variable(SCRATCH_VARIABLE, stack.enter_context(ScratchFolder())))
+        if not bar.disable:
+            stack.enter_context(with_variable(RELAY_VARIABLE, "1"))
+        yield
+
+
+def _importing_from(folder: Path) -> str:
+    """A kernel's argument. As in JupyterLab, the folder comes after Python's own modules."""
+    code = f"import sys; sys.path.insert(sys.path.index(''), {str(folder)!r}); del sys"
+    return f"--IPKernelApp.exec_lines={[code]!r}"
+
+
+@contextmanager
+def _own_kernel(run: Run, expired: threading.Event) -> Iterator[AsyncKernelManager]:
     # With no kernel folders, python3 is this Python and not whichever one a kernelspec names.
     manager = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
     manager.transport = "ipc"
-    sockets = Path(os.environ.get("XDG_RUNTIME_DIR", "/tmp")) / f"normlab-kernel-{os.getpid()}"
-    manager.ip = str(sockets)  # a socket's path must be short, and the staging folder's may not be
+    sockets = ScratchFolder(os.environ.get("XDG_RUNTIME_DIR", "/tmp"))  # their paths must be short
+    manager.ip = f"{sockets.name}/kernel"
+    manager.connection_file = f"{sockets.name}/kernel.json"
 
     def kill() -> None:
         with suppress(ProcessLookupError):
@@ -43,16 +67,13 @@ def _own_kernel(run: Run, staging: Path, expired: threading.Event) -> Iterator[A
     timer = threading.Timer(run.timeout, expire)
     timer.daemon = True
     timer.start()
-    os.environ[DATA_FILE_VARIABLE] = str(staging / f"{run.name}.json")
     try:
         yield manager
     finally:
         timer.cancel()
-        del os.environ[DATA_FILE_VARIABLE]
         if getattr(manager.provisioner, "process", None):
             kill()
-        manager.cleanup_ipc_files()
-        manager.cleanup_connection_file()
+        sockets.cleanup()
 
 
 def _shareable(value: Any) -> Any:
@@ -61,6 +82,11 @@ def _shareable(value: Any) -> Any:
     if isinstance(value, list):
         return [_shareable(item) for item in value]
     return scrub(value) if isinstance(value, str) else value
+
+
+def _as_last_shown(text: str) -> str:
+    """A shell command's lines end in \\r\\n, and a progress bar returns to the start of its line."""
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
 
 
 def _tidied(notebook: Any) -> Any:
@@ -72,6 +98,9 @@ def _tidied(notebook: Any) -> Any:
     for cell in notebook.cells:
         cell.metadata = {"tags": cell.metadata["tags"]} if cell.metadata.get("tags") else {}
         if cell.cell_type == "code":
+            for output in cell.outputs:
+                if output.get("name") == "stdout":
+                    output.text = _as_last_shown(output.text)
             cell.outputs = [output for output in cell.outputs if "\r" not in output.get("text", "")]
     return nbformat.from_dict(_shareable(notebook))
 
@@ -84,9 +113,10 @@ def execute(run: Run, staging: Path, bar: tqdm) -> tuple[Any, str | None]:
     }
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     try:
-        with _own_kernel(run, staging, expired) as manager:
+        with _kernel_variables(run, staging, bar), _own_kernel(run, expired) as manager:
             options = {"kernel_name": "python3", "progress_bar": False, "request_save_on_cell_execute": False}
             options |= {"stdout_file": Printed(run.name), "stderr_file": InnerProgress(run.name, bar)}
+            options |= {"extra_arguments": [_importing_from(run.notebook.parent)]}
             papermill.execute_notebook(
                 run.notebook, output, parameters, km=manager, start_timeout=120, **options
             )
@@ -95,6 +125,8 @@ def execute(run: Run, staging: Path, bar: tqdm) -> tuple[Any, str | None]:
     except DeadKernelError:
         error = "its kernel died"
     except Exception as other:
+        if isinstance(other, OSError) and other.errno in _DISK_IS_FULL:
+            raise  # no fault of the notebook's, whose last result must stay
         error = f"it could not be run: {type(other).__name__}: {other}"
     if error and expired.is_set():
         error = f"it did not finish within {run.timeout:g} s"

@@ -10,6 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from normlab.core.errors import UsageError
+from normlab.core.files import is_partial
 from normlab.core.privacy import public_path
 from normlab.publish import data
 
@@ -25,7 +26,10 @@ def default_name(environment: dict[str, Any]) -> str:
 
 
 def refuse_foreign(path: Path) -> None:
-    if path.exists() and not (path / data.MANIFEST).is_file() and (not path.is_dir() or any(path.iterdir())):
+    if not path.exists() or (path / data.MANIFEST).is_file():
+        return
+    # A first render that was killed may have left part of its manifest.
+    if not path.is_dir() or not all(map(is_partial, path.iterdir())):
         raise UsageError(
             f"{public_path(path)} was not made by normlab render, so it is left alone; choose another --out"
         )
@@ -35,8 +39,11 @@ class Folder:
     def __init__(self, path: Path) -> None:
         refuse_foreign(path)
         self.path = path
-        saved = data.read(path / data.MANIFEST)["runs"] if (path / data.MANIFEST).exists() else []
-        self.runs: dict[str, dict[str, Any]] = {run["name"]: run for run in saved}
+        self.runs = self._saved_runs()
+
+    def _saved_runs(self) -> dict[str, dict[str, Any]]:
+        manifest = self.path / data.MANIFEST
+        return {run["name"]: run for run in data.read(manifest)["runs"]} if manifest.exists() else {}
 
     def save(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -56,7 +63,9 @@ class Folder:
             raise UsageError(f"another render is writing to {public_path(self.path)}") from None
         with lock:
             try:
-                for leftover in (path for path in staging.iterdir() if path.suffix in SUFFIXES):
+                self.runs = self._saved_runs()  # another render may have ended since they were read
+                unfinished = [path for path in staging.iterdir() if path.suffix in SUFFIXES]
+                for leftover in [*unfinished, *filter(is_partial, self.path.iterdir())]:
                     leftover.unlink()
                 yield staging
             finally:

@@ -7,6 +7,7 @@ import sys
 from tqdm import tqdm
 
 from normlab.show.display import printable
+from normlab.show.terminal import writing_to
 
 MAX_LINES = 10  # from each notebook; its page has them all
 MAX_WIDTH = 200
@@ -20,7 +21,8 @@ class Printed(io.TextIOBase):
 
     def write(self, text: str) -> int:
         for line in text.splitlines()[: self._room]:
-            tqdm.write(f"{self._name}: {printable(line[:MAX_WIDTH])}", file=sys.stderr)
+            with writing_to(sys.stderr):
+                tqdm.write(f"{self._name}: {printable(line[:MAX_WIDTH])}", file=sys.stderr)
             self._room -= 1
         return len(text)
 

@@ -1,7 +1,9 @@
 """Renders a batch into a results folder."""
 
 import base64
+import shlex
 import time
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from normlab.publish.execution import execute
 from normlab.publish.folder import Folder, default_name, refuse_foreign
 from normlab.publish.staleness import run_fingerprint
 from normlab.session.session import Session
+from normlab.show.progress import progress
 from normlab.show.records import strict
 
 
@@ -38,12 +41,22 @@ def _render_one(run: Run, record: dict[str, Any], staging: Path, bar: tqdm) -> d
         if content["measurements"]:
             write_whole(staging / f"{run.name}.csv", data.as_csv(content["measurements"]))
         if figure := pages.key_figure(notebook):
-            (staging / f"{run.name}.png").write_bytes(base64.b64decode(figure["png"]))
+            write_whole(staging / f"{run.name}.png", base64.b64decode(figure["png"]))
             record["figure"] = figure["alt"]
     write_whole(staging / f"{run.name}.html", pages.notebook_page(notebook, record, content))
     pages.put_findings_first(notebook, record, content)
     nbformat.write(notebook, staging / f"{run.name}.ipynb")
     return record
+
+
+def _fingerprint(run: Run, environment: dict[str, Any]) -> str:
+    with run.finding_files():
+        return run_fingerprint(run, environment)
+
+
+def _shareable(command: str) -> str:
+    """Word by word, and once the results folder exists, so that a path with a space is cut whole."""
+    return shlex.join(map(scrub, shlex.split(command)))
 
 
 def render(
@@ -52,27 +65,31 @@ def render(
     """The folder, and the record of each run."""
     if out:
         refuse_foreign(out)
-    session = Session()
-    environment = session.environment
-    session.close()
+    with closing(Session()) as session:
+        environment = session.environment
     folder = Folder(out or Path("results") / default_name(environment))
     records: dict[str, dict[str, Any]] = {
-        run.name: {"name": run.name, "title": run.name, "status": "not run", "command": scrub(command)}
+        run.name: {"name": run.name, "title": run.name, "status": "not run"}
         | {"parameters": strict(run.parameters), "environment": environment}
-        | {"fingerprint": run_fingerprint(run, environment)}
+        | {"fingerprint": _fingerprint(run, environment)}
         for run in runs
     }
-    due = [
-        run for run in runs if not (resume and folder.is_current(run.name, records[run.name]["fingerprint"]))
-    ]
     with folder.staging() as staging:
+        for record in records.values():
+            record["command"] = _shareable(command)
+        due = [
+            run
+            for run in runs
+            if not (resume and folder.is_current(run.name, records[run.name]["fingerprint"]))
+        ]
         # Marked first, so that the index stays true wherever the render is stopped.
         for run in runs:
             folder.runs[run.name] = folder.runs.get(run.name, records[run.name]) | {"overdue": run in due}
         folder.save()
         pages.write_index(folder)
-        for run in (bar := tqdm(due, desc="notebooks", unit="notebook", disable=not due)):
-            bar.set_postfix_str(run.name)
-            folder.accept(_render_one(run, records[run.name], staging, bar), staging)
-            pages.write_index(folder)
+        with progress(due, "notebooks", unit="notebook", delay=0) as bar:
+            for run in bar:
+                bar.set_postfix_str(run.name)
+                folder.accept(_render_one(run, records[run.name], staging, bar), staging)
+                pages.write_index(folder)
     return folder.path, [folder.runs[run.name] | {"reused": run not in due} for run in runs]

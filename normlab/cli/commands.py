@@ -1,42 +1,26 @@
 """What each command does, once its arguments are read. Each gives the exit code."""
 
-import os
 import shlex
-import shutil
+import sys
 from argparse import Namespace
-from collections import Counter
-from pathlib import Path
-from typing import Any
+from contextlib import ExitStack, suppress
+from typing import Any, TextIO
 
 import pandas as pd
 
+from normlab.cli import outputs
 from normlab.core.errors import UsageError
-from normlab.core.files import write_whole
-from normlab.core.finding import Finding
+from normlab.core.files import descriptor, write_whole
 from normlab.publish import batch, data
 from normlab.publish.diff import changes
 from normlab.session import scripts
 from normlab.show import display
 from normlab.show.records import hardware
 from normlab.show.results import Results
+from normlab.show.terminal import say
 from normlab.studies import auditing, checking, watching
 
 MAX_LISTED = 25
-
-
-def _refuse_unwritable(path: Path | None) -> None:
-    if path and (path.is_dir() or not os.access(path.resolve().parent, os.W_OK)):
-        raise UsageError(f"--json: {path} cannot be written; name a file in a folder that exists")
-
-
-def _save_scripts(faults: list[Finding], folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    counts: Counter[str] = Counter()
-    for finding in faults:
-        if finding.script:
-            counts[finding.kind] += 1
-            number = f"_{counts[finding.kind]}" if counts[finding.kind] > 1 else ""
-            write_whole(folder / f"reproduce_{finding.kind.replace('-', '_')}{number}.py", finding.script)
 
 
 def _exit_code(results: Results, strict: bool) -> int:
@@ -57,18 +41,30 @@ def _given(arguments: Namespace, names: list[str]) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
-def _report(results: Results, arguments: Namespace) -> None:
-    print(f"{hardware(results.environment)}\n\n{results!r}")
-    if arguments.json:
-        data.write(arguments.json, data.document(results.environment, [results]))
+def _report_stream(arguments: Namespace) -> TextIO:
+    """With the JSON on stdout, the report makes way, so that the JSON can be piped."""
+    return sys.stderr if arguments.json and descriptor(arguments.json) == 1 else sys.stdout
+
+
+def _save(results: Results, arguments: Namespace) -> None:
     if arguments.scripts:
-        _save_scripts(results.faults, arguments.scripts)
-    elif any(finding.script for finding in results.faults):
-        print("Add --scripts DIR to save a script that reproduces each fault.")
+        outputs.save_scripts(results.faults, arguments.scripts)
+    if arguments.json:
+        with suppress(BrokenPipeError):
+            data.write(arguments.json, data.document(results.environment, [results]))
+
+
+def _report(results: Results, arguments: Namespace, before: str = "") -> None:
+    text = f"{before}{hardware(results.environment)}\n\n{results!r}"
+    if not arguments.scripts and any(finding.script for finding in results.faults):
+        text += "\nAdd --scripts DIR to save a script that reproduces each fault."
+    try:
+        say(text, _report_stream(arguments))
+    finally:  # a log that cannot be written must not cost the files too
+        _save(results, arguments)
 
 
 def check(arguments: Namespace) -> int:
-    _refuse_unwritable(arguments.json)
     names = ["op", "dtypes", "shape", "modes", "eps", "seed", "layer", "huge", "timeout", "backward"]
     names += ["reference", "example", "allow", "parameter_dtype", "autocast"]
     results = checking.check(arguments.target, input_file=arguments.input, **_given(arguments, names))
@@ -77,7 +73,6 @@ def check(arguments: Namespace) -> int:
 
 
 def audit(arguments: Namespace) -> int:
-    _refuse_unwritable(arguments.json)
     results = auditing.audit(
         arguments.model, **_given(arguments, ["modes", "backward", "allow", "seed", "timeout"])
     )
@@ -97,7 +92,7 @@ def render(arguments: Namespace) -> int:
     runs = batch.overridden(runs, dict(arguments.p))
     if arguments.help_notebook:
         for notebook in dict.fromkeys(run.notebook for run in runs):
-            print(notebook.stem, *batch.parameter_cells(notebook), "", sep="\n")
+            say("\n".join([notebook.stem, *batch.parameter_cells(notebook), ""]), sys.stdout)
         return 0
     from normlab.publish.render import render as render_runs  # papermill and nbconvert are slow to import
 
@@ -107,22 +102,24 @@ def render(arguments: Namespace) -> int:
         | {"seconds": record["seconds"], "": record["error"]}
         for record in records
     ]
-    print(f"{display.table(pd.DataFrame(rows))!r}\n\nThe findings are in {path / 'index.html'}")
+    say(f"{display.table(pd.DataFrame(rows))!r}\n\nThe findings are in {path / 'index.html'}", sys.stdout)
     return 0 if all(record["status"] == "ok" for record in records) else 2
 
 
 def diff(arguments: Namespace) -> int:
     found = changes(arguments.old, arguments.new)
+    lines = []
     for topic in dict.fromkeys(change.topic for change in found):
         listed = sorted(
             (change for change in found if change.topic == topic), key=lambda c: not c.is_regression
         )
-        print(topic)
+        lines.append(topic)
         for change in listed[:MAX_LISTED]:
-            print(f"  {'WORSE  ' * change.is_regression}{display.printable(change.text)}")
-        print(f"  and {len(listed) - MAX_LISTED} more\n" if len(listed) > MAX_LISTED else "")
+            lines.append(f"  {'WORSE  ' * change.is_regression}{display.printable(change.text)}")
+        lines.append(f"  and {len(listed) - MAX_LISTED} more\n" if len(listed) > MAX_LISTED else "")
     regressions = sum(change.is_regression for change in found)
-    print(f"Regressions: {regressions}." if found else "Nothing changed beyond noise.")
+    lines.append(f"Regressions: {regressions}." if found else "Nothing changed beyond noise.")
+    say("\n".join(lines), sys.stdout)
     return 1 if regressions else 0
 
 
@@ -133,9 +130,13 @@ def notebooks(arguments: Namespace) -> int:
             f"{arguments.folder} already has {taken[0]}; nothing was copied, so choose another folder"
         )
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    for file in files:
-        shutil.copyfile(file, arguments.folder / file.name)
-    print(f"Copied {len(files)} files. Open them with: jupyter lab {shlex.quote(str(arguments.folder))}")
+    with ExitStack() as undo:  # some of the files would have the next try refused
+        for file in files:
+            write_whole(arguments.folder / file.name, file.read_bytes())
+            undo.callback((arguments.folder / file.name).unlink)
+        undo.pop_all()
+    folder = shlex.quote(str(arguments.folder))
+    say(f"Copied {len(files)} files. Open them with: jupyter lab {folder}", sys.stdout)
     return 0
 
 
@@ -147,14 +148,11 @@ def emulate(arguments: Namespace) -> int:
 
 
 def watch(arguments: Namespace) -> int:
-    _refuse_unwritable(arguments.json)
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     if not words:
         raise UsageError("name a script to watch")
     results = watching.watch(words[0], words[1:], arguments.mode)
-    if arguments.json:  # first, since whatever read the script's output may have closed the pipe
-        data.write(arguments.json, data.document(results.environment, [results]))
-    print(f"\n{hardware(results.environment)}\n\n{results!r}", flush=True)
+    _report(results, arguments, before="\n")
     if results.unchecked:
         raise UsageError(display.printable(results.unchecked))
     return 1 if results.faults else 0

@@ -1,133 +1,56 @@
 """The command line. Exit codes: 0 fine, 1 a fault or a regression, 2 bad usage or a broken run."""
 
-import argparse
-import shlex
+import atexit
 import signal
 import sys
 import traceback
-from pathlib import Path
-from typing import NoReturn
+from contextlib import suppress
+from typing import Any
 
-from normlab.core.cases import DTYPES, REPORT_SHAPE, shape_text
 from normlab.core.errors import UsageError
-from normlab.core.modes import DEFAULT_MODES, MODES
-from normlab.core.targets import FORMS
-from normlab.session.session import DEFAULT_TIMEOUT
+from normlab.show.terminal import say
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}; {' '.join(self.format_usage().split())}")
+def _run(argv: list[str]) -> int:
+    # Imported here, so that an interrupt during the imports is handled, and --help does not wait for pandas.
+    from normlab.cli.arguments import parse_arguments
+
+    arguments = parse_arguments(argv)
+    from normlab.cli.commands import COMMANDS
+
+    return COMMANDS[arguments.command](arguments)
 
 
-def _add_reporting(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "--allow", metavar="KIND,...", action="append", help="kinds of fault that count as notes"
-    )
-    command.add_argument("--json", metavar="FILE", type=Path, help="save the measurements and findings")
-    command.add_argument(
-        "--scripts", metavar="DIR", type=Path, help="save a script that reproduces each fault"
-    )
-
-
-def _parser() -> _Parser:
-    parser = _Parser(prog="normlab", description="Did torch.compile change a kernel's result, and why?")
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    check = commands.add_parser("check", help="judge one target, and name the cause of any fault")
-    check.add_argument("target", help=", ".join(FORMS))
-    check.add_argument("--reference", metavar="FILE.py:NAME", help="plain torch with the target's signature")
-    check.add_argument(
-        "--example", metavar="FILE.py:NAME", help="its arguments, or a function of the device that gives them"
-    )
-    check.add_argument("--op", help="without a reference: layer_norm (default) or rms_norm")
-    check.add_argument("--dtypes", help=f"default: those of the example or file, or else {','.join(DTYPES)}")
-    check.add_argument("--parameter-dtype", metavar="DTYPE", help="keep the parameters in this, such as fp32")
-    check.add_argument("--autocast", action="store_true", help="call it under autocast, with fp32 parameters")
-    check.add_argument(
-        "--shape", help=f"width last; several as 4x8,2x16; default: {shape_text(REPORT_SHAPE)}"
-    )
-    check.add_argument(
-        "--modes", default=",".join(DEFAULT_MODES), help=f"from {', '.join(MODES)}; default: %(default)s"
-    )
-    check.add_argument("--forward-only", dest="backward", action="store_false", help="judge no gradient")
-    check.add_argument("--eps", help="default: 1e-5")
-    check.add_argument("--seed", default="42", help="default: %(default)s")
-    check.add_argument("--input", metavar="FILE", help="activations (.safetensors, .pt or .npy), or gpt2")
-    check.add_argument("--layer", help="one layer of that file; default: all")
-    check.add_argument(
-        "--huge", action="store_true", help="also probe over 2^31 elements (needs 65 GB of GPU memory)"
-    )
-    check.add_argument(
-        "--timeout", default=DEFAULT_TIMEOUT, help="seconds for each case; default: %(default)s"
-    )
-    check.add_argument(
-        "--strict", action="store_true", help="exit 2 if a requested mode, dtype or gradient goes unjudged"
-    )
-    _add_reporting(check)
-
-    audit = commands.add_parser("audit", help="judge a compiled model, and name the module at fault")
-    audit.add_argument(
-        "model", metavar="FILE.py:NAME", help="a function of the device that returns (model, example)"
-    )
-    audit.add_argument("--modes", help="as for check; default: compiled,replay")
-    audit.add_argument("--forward-only", dest="backward", action="store_false", help="judge no gradient")
-    audit.add_argument("--seed", help="default: 42")
-    audit.add_argument("--timeout", help="seconds for each compile and its runs; default: 1800")
-    _add_reporting(audit)
-
-    watch = commands.add_parser(
-        "watch",
-        help="run a script, and report each kernel that the compiler lost",
-        usage="%(prog)s [-h] [--mode MODE] [--json FILE] SCRIPT.py [ARGS ...]",
-    )
-    watch.add_argument("--mode", default="compiled", help="compiled (default) or replay")
-    watch.add_argument("--json", metavar="FILE", type=Path, help="save the findings")
-    watch.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT.py", help="and its own arguments")
-
-    render = commands.add_parser("render", help="run a batch of notebooks into a results folder")
-    render.add_argument(
-        "batch", nargs="?", type=Path, help="a batch file or one notebook; default: normlab's own notebooks"
-    )
-    render.add_argument("--out", metavar="DIR", type=Path, help="default: results/<device>-torch<version>")
-    render.add_argument(
-        "--only", metavar="NAME", action="append", default=[], help="a run or a notebook; repeatable"
-    )
-    render.add_argument(
-        "-p", nargs=2, metavar=("NAME", "VALUE"), action="append", default=[], help="set a parameter"
-    )
-    render.add_argument("--resume", action="store_true", help="run only what is missing or out of date")
-    render.add_argument(
-        "--help-notebook", action="store_true", help="show the notebooks' parameters, and stop"
-    )
-
-    diff = commands.add_parser("diff", help="what changed between two results folders or data files")
-    diff.add_argument("old", type=Path)
-    diff.add_argument("new", type=Path)
-
-    notebooks = commands.add_parser("notebooks", help="copy the notebooks and batch files out for editing")
-    notebooks.add_argument(
-        "folder", type=Path, nargs="?", default=Path("notebooks"), help="default: %(default)s"
-    )
-
-    emulate = commands.add_parser("emulate", help="run a script whose Triton kernels would need a GPU")
-    emulate.add_argument("script", type=Path)
-    return parser
+def _complaint(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"normlab: {error.filename}: {error.strerror}"
+    if isinstance(error, UsageError | OSError):
+        return f"normlab: {' '.join(str(error).split())}"
+    return "".join(traceback.format_exception(error)).rstrip()
 
 
 def main(argv: list[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that workers are stopped then too
-    try:
-        arguments = _parser().parse_args(argv)
-        arguments.line = shlex.join(["normlab", *(word for word in argv if word != "--resume")])
-        from normlab.cli import commands  # after --help, which should not wait for pandas
+    received: list[int] = []
 
-        return commands.COMMANDS[arguments.command](arguments)
-    except (UsageError, OSError) as error:
-        print(f"normlab: {' '.join(str(error).split())}", file=sys.stderr)
-    except KeyboardInterrupt:
-        print("\nnormlab: interrupted", file=sys.stderr)
-    except Exception:  # Python's own exit code would be 1, which here means a fault in the target
-        traceback.print_exc()
+    def interrupt(number: int, _frame: Any) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interrupt)
+    try:
+        return _run(sys.argv[1:] if argv is None else argv)
+    except (Exception, KeyboardInterrupt) as error:  # Python's own exit code would be 1, which means a fault
+        with suppress(OSError, KeyboardInterrupt):
+            # A library may have turned the interrupt into another error.
+            if received or isinstance(error, KeyboardInterrupt):
+                say("\r" * sys.stderr.isatty() + "normlab: interrupted", sys.stderr)  # over the echoed ^C
+            else:
+                say(_complaint(error), sys.stderr)
+    finally:
+        for number in _STOP_SIGNALS:  # the last handler to be added runs first, so none breaks the cleanup
+            atexit.register(signal.signal, number, signal.SIG_IGN)
     return 2

@@ -45,6 +45,12 @@ def _run_hidden_sitecustomize(own_file: str) -> None:
         spec.loader.exec_module(sys.modules[spec.name])
 
 
+def _quiet_on_interrupt(kind: type[BaseException], error: BaseException, stack: Any) -> None:
+    """The command reports an interrupt itself, in one line."""
+    if not isinstance(error, KeyboardInterrupt):
+        sys.__excepthook__(kind, error, stack)
+
+
 def begin(own_file: str, folder: str, mode: str | None) -> None:
     """`own_file` is the sitecustomize that calls this. Without a mode, the process is only emulated."""
 
@@ -53,6 +59,7 @@ def begin(own_file: str, folder: str, mode: str | None) -> None:
 
         watching.prepare(folder, mode)
 
+    sys.excepthook = _quiet_on_interrupt
     if "torch" in sys.modules:  # by a .pth file
         prepare()
     else:

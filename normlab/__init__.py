@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from normlab.publish.data import load
     from normlab.publish.report import Report
     from normlab.show.display import code, table
+    from normlab.show.release_sentences import affected_releases
     from normlab.show.results import Results
     from normlab.show.tables import program_diff
     from normlab.studies.auditing import audit, layer_errors
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from normlab.studies.elements import worst_elements
     from normlab.studies.judging import captured, differences, environment, judge, tensors, train
     from normlab.studies.speed import implementations, time_calls, time_kernels
-    from normlab.studies.versions import affected_releases, scan_versions, use_liger
+    from normlab.studies.versions import reproducers, scan_versions, use_liger
 
 __all__ = [
     "Case",
@@ -44,6 +45,7 @@ __all__ = [
     "load",
     "parameters",
     "program_diff",
+    "reproducers",
     "scan_versions",
     "table",
     "tensors",
@@ -64,6 +66,7 @@ _HOMES = {
     "publish.data": ("load",),
     "publish.report": ("Report",),
     "show.display": ("code", "table"),
+    "show.release_sentences": ("affected_releases",),
     "show.results": ("Results",),
     "show.tables": ("program_diff",),
     "studies.auditing": ("audit", "layer_errors"),
@@ -71,7 +74,7 @@ _HOMES = {
     "studies.elements": ("worst_elements",),
     "studies.judging": ("captured", "differences", "environment", "judge", "tensors", "train"),
     "studies.speed": ("implementations", "time_calls", "time_kernels"),
-    "studies.versions": ("affected_releases", "scan_versions", "use_liger"),
+    "studies.versions": ("reproducers", "scan_versions", "use_liger"),
 }
 
 if "IPython" in sys.modules:

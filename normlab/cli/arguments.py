@@ -86,6 +86,10 @@ def _parser() -> _Parser:
     watch.add_argument("--json", metavar="FILE", type=Path, help="save the findings")
     watch.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT.py", help="and its own arguments")
 
+    doctor = commands.add_parser("doctor", help="what compiling breaks with the installed torch and Liger")
+    doctor.add_argument("--mode", default="compiled", help="compiled (default) or replay")
+    doctor.add_argument("--json", metavar="FILE", type=Path, help="save the outcome of each call")
+
     render = commands.add_parser("render", help="run a batch of notebooks into a results folder")
     render.add_argument(
         "batch", nargs="?", type=Path, help="a batch file or one notebook; default: normlab's own notebooks"
@@ -118,7 +122,7 @@ def _parser() -> _Parser:
 
 def _named_outputs(argv: list[str]) -> tuple[Path | None, Path | None]:
     """Those of a command line that is wrong in some other way."""
-    if not argv or argv[0] not in ("check", "audit", "watch"):
+    if not argv or argv[0] not in ("check", "audit", "watch", "doctor"):
         return None, None
     parser = _Parser(add_help=False)
     for flag in ("--json", "--scripts"):
@@ -127,7 +131,7 @@ def _named_outputs(argv: list[str]) -> tuple[Path | None, Path | None]:
         parser.add_argument("--mode", nargs="?")
         parser.add_argument("words", nargs=argparse.REMAINDER)
     named, _ = parser.parse_known_args(argv[1:])
-    return named.json, None if argv[0] == "watch" else named.scripts
+    return named.json, named.scripts if argv[0] in ("check", "audit") else None
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:

@@ -18,7 +18,7 @@ from normlab.show import display
 from normlab.show.records import hardware
 from normlab.show.results import Results
 from normlab.show.terminal import say
-from normlab.studies import auditing, checking, watching
+from normlab.studies import auditing, checking, diagnosing, judging, watching
 
 MAX_LISTED = 25
 
@@ -158,4 +158,17 @@ def watch(arguments: Namespace) -> int:
     return 1 if results.faults else 0
 
 
-COMMANDS = {command.__name__: command for command in (check, audit, render, diff, notebooks, emulate, watch)}
+def doctor(arguments: Namespace) -> int:
+    diagnosis, environment = diagnosing.doctor(arguments.mode), judging.environment()
+    if arguments.json:
+        content = data.document(environment, [], releases=diagnosis.cells, conclusions=diagnosis.sentences)
+        data.write(arguments.json, content | {"gaps": [diagnosis.unjudged] * bool(diagnosis.unjudged)})
+    say(f"{hardware(environment)}\n\n{diagnosis!r}", _report_stream(arguments))
+    if diagnosis.unjudged and not diagnosis.is_broken:
+        raise UsageError(display.printable(diagnosis.unjudged))
+    return 1 if diagnosis.is_broken else 0
+
+
+COMMANDS = {
+    command.__name__: command for command in (check, audit, render, diff, notebooks, emulate, watch, doctor)
+}

@@ -8,6 +8,7 @@ from typing import Any
 
 from normlab.core.errors import UsageError
 from normlab.core.measurement import FAULTY
+from normlab.core.outcomes import CELL_DEFAULTS, SILENTLY_WRONG, Outcome
 from normlab.publish import data
 from normlab.show.display import cell_text
 from normlab.show.records import CASE_KEYS
@@ -15,18 +16,14 @@ from normlab.show.records import CASE_KEYS
 COMPARED = "Compared"  # no change, but proof that the two had something in common
 ERROR_NOISE = 2.0  # the order of a sum alone moves an fp32 error ratio this far
 SPEED_NOISE = {"speed": 1.05, "calls": 1.5}  # the host's times vary far more than the GPU's
-_BADNESS = {"ok": 0, "skipped": 1, "raised": 2} | dict.fromkeys(FAULTY, 3)
-_BADNESS |= {
-    "correct": 0,
-    "correct, not compiled": 0,
-    "could not run": 2,
-    "analysis failed": 2,
-    "kernel dropped": 3,
-}
+_BADNESS: dict[str, float] = {"ok": 0, "skipped": 1, "raised": 2} | dict.fromkeys(FAULTY, 3)
+_BADNESS |= dict.fromkeys((Outcome.CORRECT, Outcome.NOT_COMPILED, Outcome.ABSENT), 0)
+_BADNESS |= dict.fromkeys((Outcome.NOT_RUN, Outcome.ANALYSIS_FAILED), 2) | {Outcome.RAISED: 2.5}
+_BADNESS |= dict.fromkeys((*SILENTLY_WRONG, Outcome.WRONG_IN_EAGER), 3)
 _KEYS = {
     "measurements": (*CASE_KEYS, "tensor"),
     "findings": ("target", "kind"),
-    "releases": ("torch", "mode", "liger"),
+    "releases": ("torch", "mode", "liger", "op", "entry", "setting"),
     "speed": ("implementation", "dtype", "rows", "width", "pass"),
     "calls": ("implementation", "dtype", "rows", "width", "pass"),
 }
@@ -45,7 +42,8 @@ def _keyed(content: dict[str, Any], part: str, renamed: dict[str, str]) -> Rows:
         return tuple(renamed.get(value, value) for value in (str(row.get(name)) for name in _KEYS[part]))
 
     rows: Rows = {}
-    for row in content.get(part, []):
+    for saved in content.get(part, []):
+        row = CELL_DEFAULTS | saved if part == "releases" else saved
         # Several findings may be of one kind. Their lines move with any edit, so they are only counted.
         severity = (str(row.get("severity")),) if part == "findings" else ()
         numbered = ((*key(row), *severity, str(number)) for number in itertools.count())
@@ -54,8 +52,8 @@ def _keyed(content: dict[str, Any], part: str, renamed: dict[str, str]) -> Rows:
 
 
 def _named(row: dict[str, Any], part: str) -> str:
-    hidden = ("op", "eps", "seed", "backward", "memory")
-    return ", ".join(cell_text(row.get(name)) for name in _KEYS[part] if name not in hidden)
+    hidden = ("op", "eps", "seed", "backward", "memory") if part == "measurements" else ()
+    return ", ".join(filter(None, (cell_text(row.get(name)) for name in _KEYS[part] if name not in hidden)))
 
 
 def _changed_row(part: str, was: dict[str, Any], now: dict[str, Any]) -> Iterator[Change]:

@@ -16,7 +16,7 @@ from normlab.core.targets import is_liger
 from normlab.diagnose.dropped_causes import explain
 from normlab.publish import data
 from normlab.show import sentences, wording
-from normlab.studies.versions import affected_releases
+from normlab.show.release_sentences import affected_releases
 
 Record = dict[str, Any]
 _FIRST_KINDS = {"kernel-dropped": -1, "analysis-failed": 1}  # the second spoils no result

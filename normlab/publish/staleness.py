@@ -25,7 +25,8 @@ def _targets(parameters: dict[str, Any]) -> list[str]:
 def _scanned_releases(parameters: dict[str, Any]) -> list[str]:
     """What `all`, `newest` and 2.9 mean changes whenever a release comes out."""
     ligers = parameters.get("liger_versions") or parameters.get("liger")
-    torches = parse("torch_versions", parameters.get("torch_versions"))
+    names = "torch_versions", "layer_norm_torch_versions"
+    torches = [version for name in names for version in parse(name, parameters.get(name))]
     return [*chosen_releases(parse("liger_versions", ligers) if ligers else ()), *map(exact_release, torches)]
 
 

@@ -1,24 +1,11 @@
-"""Figures for the studies that are not about single errors: training, releases and speed."""
+"""Figures for the studies that are not about single errors: training, speed and depth."""
 
 import numpy as np
 import pandas as pd
-import seaborn as sns
-from matplotlib.colors import ListedColormap
-from matplotlib.patches import Patch
 
 from normlab.core.modes import REPLAY_NOTE
 from normlab.show import wording
 from normlab.show.canvas import COLOURS, Picture, canvas, legend, line_style, literal, side_by_side
-
-# The word in each cell says it too, so colour is never the only sign.
-_OUTCOME_STYLE = {
-    "correct": ("#56b4e9", "ok"),
-    "correct, not compiled": ("#cfe8f7", "ok*"),
-    "analysis failed": ("#f0e442", "analysis\nfailed"),
-    "kernel dropped": ("#d55e00", "kernel\ndropped"),
-    "wrong": ("#cc79a7", "wrong"),
-    "could not run": ("#bbbbbb", "could\nnot run"),
-}
 
 
 def loss_curves(losses: pd.DataFrame) -> Picture:
@@ -39,48 +26,6 @@ def loss_curves(losses: pd.DataFrame) -> Picture:
                 title=literal(f"{wording.name(target)}\n{wording.mode(mode)}"), xlabel="step", yscale="log"
             )
         picture.axes[0, 0].set_ylabel("mean squared error")
-    return picture
-
-
-def version_map(cells: pd.DataFrame) -> Picture:
-    rows = "torch " + cells["torch"] + cells["mode"].map({"compiled": "", "replay": ", replay"})
-    grid = cells.assign(row=rows).pivot(index="row", columns="liger", values="outcome")
-    grid = grid.loc[rows.unique(), cells["liger"].unique()]
-    outcomes = list(_OUTCOME_STYLE)
-    devices = " and ".join(cells["device"].dropna().unique()) if "device" in cells else "no device"
-    note = "Each cell is one forward and backward under torch.compile. "
-    note += "* Right, but the release keeps its kernels out of the compiler. " * bool(
-        (grid == outcomes[1]).any(axis=None)
-    )
-    note += "Where only the analysis failed, the result is right. " * bool(
-        (grid == outcomes[2]).any(axis=None)
-    )
-    note += f"{REPLAY_NOTE} " * bool((cells["mode"] == "replay").any())
-    note += (
-        "CPU run: the real compiler, with Triton kernels interpreted."
-        if devices == "cpu"
-        else f"On {devices}."
-    )
-    size = (max(11, 4 + 0.66 * grid.shape[1]), 2.2 + 0.5 * len(grid))
-    with canvas("LigerLayerNorm under torch.compile, by release", None, size=size, note=note) as picture:
-        axis = picture.axes[0, 0]
-        sns.heatmap(
-            grid.map(outcomes.index).astype(int),
-            annot=grid.map(lambda outcome: _OUTCOME_STYLE[outcome][1]),
-            annot_kws={"color": "black", "fontsize": 9},
-            fmt="",
-            cmap=ListedColormap([colour for colour, _ in _OUTCOME_STYLE.values()]),
-            vmin=-0.5,
-            vmax=len(outcomes) - 0.5,
-            cbar=False,
-            linewidths=1.5,
-            ax=axis,
-        )
-        axis.set(xlabel="Liger release", ylabel="")
-        axis.tick_params(rotation=0)
-        present = [name for name in outcomes if name in set(cells["outcome"])]
-        patches = [Patch(color=_OUTCOME_STYLE[name][0], label=name) for name in present]
-        picture.figure.legend(handles=patches, loc="outside right center", frameon=False)
     return picture
 
 

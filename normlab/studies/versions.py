@@ -8,10 +8,13 @@ from packaging.version import Version
 
 from normlab.core.cases import LigerCall
 from normlab.core.errors import UsageError
+from normlab.core.outcomes import FAULTS
+from normlab.diagnose.liger_script import liger_script, title
 from normlab.params.parameters import parse
 from normlab.session import environments
 from normlab.session.releases import provide_liger
 from normlab.show.progress import progress
+from normlab.show.release_map import completed
 from normlab.studies import version_map
 
 
@@ -51,6 +54,19 @@ def scan_versions(
     print(version_map.time_notice(cells), flush=True)
     rows = dict(progress(version_map.scan(cells), "releases", total=len(cells), unit="cell"))
     return pd.DataFrame([rows[cell] for cell in cells])
+
+
+def reproducers(cells: pd.DataFrame) -> pd.DataFrame:
+    """A `title` and a `script` for each fault that is in the map's newest Liger or its newest torch."""
+    cells = completed(cells)
+    in_newest_liger = cells["liger"] == max(cells["liger"], key=Version)
+    on_newest_torch = cells["stack"] == max(cells["torch"], key=Version)
+    faults = cells[cells["outcome"].isin(FAULTS) & (in_newest_liger | on_newest_torch)]
+    newest = faults.iloc[::-1].sort_values("entry", kind="stable").drop_duplicates(["op", "outcome"])
+    records = [
+        {str(key): value for key, value in cell.items()} for cell in newest.sort_index().to_dict("records")
+    ]
+    return pd.DataFrame([(title(cell), liger_script(cell)) for cell in records], columns=["title", "script"])
 
 
 def use_liger(version: str = "newest") -> str:

@@ -1,0 +1,144 @@
+"""The map of releases in words: who is affected, and what to do."""
+
+import pandas as pd
+from packaging.version import Version
+
+from normlab.core.finding import listed
+from normlab.core.outcomes import FAULTS, SILENTLY_WRONG, Outcome
+from normlab.show.release_map import completed, qualifier, spans, torch_names
+
+KEEP_OUT = (
+    "module.forward = torch.compiler.disable(module.forward) for a module, "
+    "or f = torch.compiler.disable(f) for a function"
+)
+_UNSAFE = (*FAULTS, Outcome.NOT_RUN)
+_HAPPENS = {
+    Outcome.DROPPED: "compiling drops a kernel of",
+    Outcome.WRONG: "compiling spoils the result of",
+    Outcome.RAISED: "compiling raises for",
+    Outcome.WRONG_IN_EAGER: "even eager is wrong for",
+    Outcome.NOT_RUN: "there is no result for",
+}
+
+
+def _scope(table: pd.DataFrame) -> str:
+    ops = table["op"].unique()
+    if len(ops) > 2:
+        return f"{len(ops)} ops"
+    return listed(ops) + "'s module" * (set(table["entry"]) == {"module"})
+
+
+def _releases(table: pd.DataFrame) -> str:
+    count = table["liger"].nunique()
+    return f"{count} Liger releases" if count > 1 else f"Liger {table['liger'].iloc[0]}"
+
+
+def _releases_of_op(calls: pd.DataFrame, outcome: str) -> str:
+    by_qualifier: dict[str, list[str]] = {}
+    for liger, whole in calls.groupby("liger", sort=False):
+        if len(some := whole[whole["outcome"] == outcome]):
+            by_qualifier.setdefault(qualifier(some, whole), []).append(str(liger))
+    tried = list(calls["liger"].unique())
+    return ", and in ".join(spans(ligers, tried) + words for words, ligers in by_qualifier.items())
+
+
+def _what_happens(table: pd.DataFrame, outcome: Outcome) -> str:
+    ops: dict[str, list[str]] = {}
+    for op, calls in table.groupby("op", sort=False):
+        if releases := _releases_of_op(calls, outcome):
+            ops.setdefault(releases, []).append(str(op))
+    parts = [f"{listed(names)} in Liger {releases}" for releases, names in ops.items()]
+    return f"{_HAPPENS[outcome]} {'; '.join(parts)}" if parts else ""
+
+
+def affected_releases(cells: pd.DataFrame) -> list[str]:
+    """The map in sentences. Torch releases with the same outcomes share one."""
+    sentences: dict[tuple[str, str], list[str]] = {}
+    cells = completed(cells)
+    for stack, table in cells.groupby("stack", sort=False):
+        happenings = filter(None, (_what_happens(table, outcome) for outcome in _HAPPENS))
+        told = ". Also, ".join(happenings) or "every result is right"
+        tried = f"{_scope(table)} in {_releases(table)}"
+        sentences.setdefault((tried, told), []).append(str(stack))
+    return [
+        f"On {torch_names(stacks, cells)}, {told}. That is from {tried}."
+        for (tried, told), stacks in sentences.items()
+    ]
+
+
+def map_answer(cells: pd.DataFrame) -> str:
+    cells = completed(cells)
+    spoiled = cells[cells["outcome"].isin(SILENTLY_WRONG)]
+    unsafe = set(cells[cells["outcome"].isin(_UNSAFE)]["stack"])
+    parts = []
+    if len(spoiled):
+        parts.append(
+            f"Compiling gives wrong results on {torch_names(spoiled['stack'], cells)}, with no error. "
+            f"The ops affected are {listed(spoiled['op'])}, and {spoiled['liger'].nunique()} of the "
+            f"{cells['liger'].nunique()} Liger releases tried have at least one."
+        )
+    if sound := set(cells["stack"]) - unsafe:
+        parts.append(f"On {torch_names(sound, cells)}, everything that was tried is right.")
+    if unknown := (cells["outcome"] == Outcome.NOT_RUN).sum():
+        parts.append(f"{unknown} of the {len(cells)} cells could not run.")
+    return " ".join(parts or affected_releases(cells))
+
+
+def broken_ops(release: pd.DataFrame, outcomes: tuple[str, ...] = _UNSAFE) -> list[str]:
+    """Of one Liger release under one torch."""
+    return [
+        f"{op}{qualifier(some, whole)}"
+        for op, whole in release.groupby("op", sort=False)
+        if len(some := whole[whole["outcome"].isin(outcomes)])
+    ]
+
+
+def _choice_of_liger(table: pd.DataFrame) -> str:
+    tried = list(table["liger"].unique())
+    broken = {str(liger): broken_ops(release) for liger, release in table.groupby("liger", sort=False)}
+    fewest = min(map(len, broken.values()))
+    best: dict[str, list[str]] = {}
+    for liger, ops in broken.items():
+        if len(ops) == fewest:
+            best.setdefault(listed(ops), []).append(liger)
+    if not fewest:
+        safe = (
+            "every Liger release tried" if len(best[""]) == len(tried) else f"Liger {spans(best[''], tried)}"
+        )
+        return f"you can use {safe} for {_scope(table)}."
+    nearest = "; ".join(
+        f"{spans(ligers, tried)}, which you can use for all but {ops}" for ops, ligers in best.items()
+    )
+    return f"no Liger release tried is safe for all of {_scope(table)}. Nearest are {nearest}."
+
+
+def _first_cure(cells: pd.DataFrame) -> str | None:
+    """The oldest real torch that has a right result for every call that another one spoils."""
+    keys = ["liger", "op", "setting", "entry"]
+    spoiled = set(cells[cells["outcome"].isin(SILENTLY_WRONG)][keys].itertuples(index=False))
+    real = cells[cells["stack"] != "replay"]
+    for stack in sorted(real["stack"].unique(), key=Version):
+        table = real[(real["stack"] == stack) & ~real["outcome"].isin(_UNSAFE)]
+        if spoiled <= set(table[keys].itertuples(index=False)):
+            return stack
+    return None
+
+
+def map_advice(cells: pd.DataFrame) -> list[str]:
+    """For each torch, the Liger releases that are safe. Then what to do for those who can't move."""
+    cells = completed(cells)
+    choices: dict[str, list[str]] = {}
+    for stack, table in cells.groupby("stack", sort=False):
+        untried = " The other ops were not tried there." * (table["op"].nunique() < cells["op"].nunique())
+        choices.setdefault(_choice_of_liger(table) + untried, []).append(str(stack))
+    advice = [f"On {torch_names(stacks, cells)}, {choice}" for choice, stacks in choices.items()]
+    if not cells["outcome"].isin((*SILENTLY_WRONG, Outcome.RAISED)).any():
+        return advice
+    if cells["outcome"].isin(SILENTLY_WRONG).any() and (cure := _first_cure(cells)):
+        advice.insert(
+            0, f"Upgrade torch if you can: {cure} is the oldest release here that gets all of these right."
+        )
+    return [
+        *advice,
+        f"If you can change neither release, keep each broken op out of the compiler: {KEEP_OUT}.",
+    ]

@@ -1,0 +1,107 @@
+"""`doctor`: what compiling breaks with the torch and the Liger that are installed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from normlab.core.cases import REFERENCE, Case
+from normlab.core.errors import UsageError
+from normlab.core.finding import listed
+from normlab.core.outcomes import SILENTLY_WRONG, Outcome
+from normlab.diagnose.outcome import outcome_of
+from normlab.params.parameters import parse
+from normlab.session.releases import installed_liger
+from normlab.session.session import shared_session
+from normlab.show import display
+from normlab.show.progress import progress
+from normlab.show.release_sentences import KEEP_OUT, broken_ops
+from normlab.show.wording import OLD_TORCH, torch_release
+from normlab.studies import version_map
+
+MODES = ("compiled", "replay")
+_PROBE = "layernorm_specimens.drop_after_failure"
+_UPGRADE = "Upgrade to torch 2.11 or later, which keeps a launch whose analysis fails."
+_SAYS = {
+    Outcome.DROPPED: "Compiling drops a kernel of {}, so the result is whatever memory held.",
+    Outcome.WRONG: "Compiling spoils the result of {}.",
+    Outcome.RAISED: "Compiling raises for {}.",
+    Outcome.WRONG_IN_EAGER: "Even eager is wrong for {}; normlab check can tell why.",
+    Outcome.ANALYSIS_FAILED: "torch fails to analyse a kernel of {}, but keeps it, and the result is right.",
+}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    sentences: list[str]
+    cells: list[dict[str, Any]]  # as in the map of releases
+    is_broken: bool  # compiling gives a wrong result with no error
+    unjudged: str = ""
+
+    def __repr__(self) -> str:
+        columns = ["op", "setting", "entry", "outcome", "pass", "location"]
+        table = [display.table(pd.DataFrame(self.cells)[columns])] if self.cells else []
+        gaps = [f"Not judged: {self.unjudged}"] if self.unjudged and self.is_broken else []
+        return repr(display.joined([*table, *map(display.paragraph, self.sentences + gaps)]))
+
+
+def _without_liger(mode: str, torch: str) -> Diagnosis:
+    session = shared_session()
+    code = {role: f"{_PROBE}:{role}" for role in ("reference", "example")}
+    case = Case(f"{_PROBE}:copy", mode, "fp32", (1,), op=REFERENCE, backward=False).but(**code)
+    with session.time_limit(version_map.TIME_LIMIT):
+        found = outcome_of((session.measure(case), session.measure(case.in_eager())))
+    opening = "Liger is not installed, so a small kernel whose analysis fails was tried."
+    if found["outcome"] == Outcome.DROPPED:
+        return Diagnosis(
+            [opening, f"On {torch}, compiling drops such a kernel, with no error.", _UPGRADE], [], True
+        )
+    if found["outcome"] == Outcome.ANALYSIS_FAILED:
+        return Diagnosis(
+            [opening, f"On {torch}, compiling keeps such a kernel, and its result is right."], [], False
+        )
+    return Diagnosis(
+        [opening], [], False, f"that settles nothing here: {found['outcome']}. {found['detail']}"
+    )
+
+
+def _remedies(cells: pd.DataFrame, drops_after_failure: bool) -> list[str]:
+    if not cells["outcome"].isin((*SILENTLY_WRONG, Outcome.RAISED)).any():
+        return []
+    upgrade = [_UPGRADE] * (drops_after_failure and bool((cells["outcome"] == Outcome.DROPPED).any()))
+    return [
+        *upgrade,
+        f"To stay on these releases, keep each of those ops out of the compiler: {KEEP_OUT}.",
+        "The notebook 04_versions shows which other releases are safe.",
+    ]
+
+
+def _with_liger(liger: str, mode: str, torch: str) -> Diagnosis:
+    session = shared_session()
+    wanted = [version_map.Cell(None, mode, None, call, "bf16") for call in version_map.chosen_calls(["all"])]
+    measured = progress(version_map.measured(session, wanted), "ops", total=len(wanted), unit="call")
+    rows = [row | {"liger": liger} for _, row in measured]
+    cells = pd.DataFrame(rows)
+    judged = (~cells["outcome"].isin((Outcome.ABSENT, Outcome.NOT_RUN))).sum()
+    told = [
+        says.format(listed(ops)) for outcome, says in _SAYS.items() if (ops := broken_ops(cells, (outcome,)))
+    ]
+    opening = f"Liger {liger} on {torch}: {judged} small bf16 calls were judged, forward and backward."
+    sentences = [opening, *(told or ["Each of them is right when compiled."] * bool(judged))]
+    sentences += _remedies(cells, mode == "replay" or session.environment["fallback"] == "old")
+    unjudged = ""
+    if ops := broken_ops(cells, (Outcome.NOT_RUN,)):
+        why = next(row["detail"] for row in rows if row["outcome"] == Outcome.NOT_RUN)
+        unjudged = f"{listed(ops)} could not run: {why}"
+    elif not judged:
+        unjudged = f"Liger {liger} has none of the ops that are known"
+    return Diagnosis(sentences, rows, bool(cells["outcome"].isin(SILENTLY_WRONG).any()), unjudged)
+
+
+def doctor(mode: str = "compiled") -> Diagnosis:
+    mode = parse("mode", mode)
+    if mode not in MODES:
+        raise UsageError(f"mode: choose from {', '.join(MODES)}")
+    torch = f"{OLD_TORCH} (in replay)" if mode == "replay" else torch_release(shared_session().environment)
+    liger = installed_liger()
+    return _with_liger(liger.version, mode, torch) if liger else _without_liger(mode, torch)

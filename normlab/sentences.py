@@ -1,5 +1,16 @@
 """Results as sentences, for a notebook's answer and conclusions."""
 
+from normlab.show.cause_sentences import (
+    both_faults,
+    first_stage,
+    lucky_pass,
+    remedies,
+    root_cause,
+    safe_casts,
+    still_dropped,
+    swallowed_error,
+    training,
+)
 from normlab.show.release_sentences import map_advice, map_answer
 from normlab.show.sentences import (
     compiling,
@@ -13,15 +24,24 @@ from normlab.show.sentences import (
 from normlab.show.speed_sentences import call_cost, speed
 
 __all__ = [
+    "both_faults",
     "call_cost",
     "compiling",
+    "first_stage",
+    "lucky_pass",
     "map_advice",
     "map_answer",
     "outcome",
     "output_statistics",
     "precision",
+    "remedies",
+    "root_cause",
     "rounding",
+    "safe_casts",
     "specimens",
     "speed",
+    "still_dropped",
+    "swallowed_error",
+    "training",
     "verdicts",
 ]

@@ -19,8 +19,6 @@ from normlab.publish import data, pages
 from normlab.publish.batch import declared_parameters
 from normlab.session.environments import download_notice
 from normlab.session.releases import published
-from normlab.session.session import Session
-from normlab.studies import version_map
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 HOSTILE_NAME = "=<img src=x onerror=alert(1)>$a$|*b*.py"
@@ -71,7 +69,7 @@ def test_the_notebooks_reach_their_findings(rendered, device):
     cause = conclusions(rendered, "02_root_cause")
     assert (
         "goes wrong is Inductor" in cause
-        and "either mend is enough" in cause
+        and "fixing either one cures it" in cause
         and "plain comparison passes" in cause
     )
     assert "0.6.3; upgrade torch; tl.cast; torch.compiler.disable; a custom op" in cause
@@ -82,7 +80,9 @@ def test_the_notebooks_reach_their_findings(rendered, device):
     losses = normlab.load(rendered, "losses").groupby(["target", "mode"]).loss.last()
     assert losses["liger==0.6.2", "replay"] > 2 * losses["liger==0.6.2", "eager"]
     assert "so this is rounding" in conclusions(rendered, "03_precision")
-    replayed = normlab.load(rendered, "releases").query("mode == 'replay'")
+    assert re.search(r"a tensor descriptor is dropped by torch \S+ and the analysis of torch 2.11", cause)
+    assert re.search(r"a dynamic size is dropped by (torch \S+ and )?the analysis of torch 2.11", cause)
+    replayed = normlab.load(rendered, "releases").query("mode == 'replay' and entry == 'module'")
     assert list(replayed.outcome) == ["could not run", "kernel dropped", "correct"]
     assert ("nothing to time" in conclusions(rendered, "05_performance")) == (device == "cpu")
     mine = normlab.load(rendered / "06_your_kernel.json", "findings").query("severity == 'fault'")
@@ -265,10 +265,8 @@ def test_plain_papermill_refuses_what_it_would_misread(tmp_path, name, value, wo
 
 
 def test_a_scan_resumes_and_a_broken_environment_costs_only_its_cells(rendered, capsys):
-    lab = Session()  # it has measured nothing, and the rendered notebook left these cells in the cache
-    cells = list(version_map.scan_installed(lab, ["0.6.2"], "bf16"))
-    lab.close()
-    assert cells[1]["outcome"] == "kernel dropped" and not lab.liger_versions
+    cells = normlab.scan_versions("0.6.2")  # the rendered notebook left these cells in the cache
+    assert list(cells.outcome)[1:] == ["kernel dropped"] and "measured before" in capsys.readouterr().out
     broken = normlab.scan_versions("0.6.2", "2.8.99,2.8.98")
     assert list(broken.outcome) == ["could not run"] * 2 and "will download" in capsys.readouterr().out
 

@@ -48,8 +48,8 @@ def target(kind: str) -> str:
 
 
 def source(kind: str) -> str:
-    """Read without importing it, and so without torch."""
-    spec = importlib.util.find_spec(_module(kind))
+    """Of a kind, or of another module here. It is read without importing it, and so without torch."""
+    spec = importlib.util.find_spec(f"{__name__}.{kind}") or importlib.util.find_spec(_module(kind))
     assert spec is not None and spec.origin is not None
     with open(spec.origin) as file:
         return file.read()

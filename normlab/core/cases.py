@@ -97,7 +97,12 @@ class LigerCall:
 
     op: str
     entry: str  # module or function
-    setting: str = ""
+    setting: str = ""  # such as casting_mode=llama
+
+    @property
+    def keywords(self) -> dict[str, str]:
+        name, _, value = self.setting.partition("=")
+        return {name: value} if name else {}
 
 
 @dataclass(frozen=True)

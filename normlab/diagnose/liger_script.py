@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from normlab.core.cases import DTYPES
+from normlab.core.cases import DTYPES, LigerCall
 from normlab.core.outcomes import Outcome
 from normlab.ops.source import rendered, source_in
 
@@ -23,7 +23,7 @@ def _needed(name: str, functions: dict[str, ast.FunctionDef]) -> list[str]:
 
 
 def title(cell: dict[str, Any]) -> str:
-    setting = f" in mode {cell['setting']}" if cell["setting"] else ""
+    setting = f" with {cell['setting']}" if cell["setting"] else ""
     torch = LAST_OLD_TORCH if cell["mode"] == "replay" else cell["torch"]
     return (
         f"Liger {cell['liger']}'s {cell['op']} {cell['entry']}{setting} on torch {torch}: {cell['outcome']}"
@@ -36,6 +36,7 @@ def liger_script(cell: dict[str, Any]) -> str:
     sizes = next(
         node.value for node in statements if isinstance(node, ast.Assign) and "ROWS" in ast.unparse(node)
     )
+    call = LigerCall(cell["op"], cell["entry"], cell["setting"])
     is_replay = cell["mode"] == "replay"
     where = "a CPU, with Triton kernels interpreted" if cell["device"] == "cpu" else cell["device"]
     how = f"torch {cell['torch']}" + " with the kernel analysis of torch 2.10 put back" * is_replay
@@ -48,6 +49,7 @@ def liger_script(cell: dict[str, Any]) -> str:
         _TEMPLATE,
         header=[line for text in paragraphs for line in textwrap.wrap(" ".join(text.split()), 100)],
         cell=cell,
+        keywords=", ".join(f"{name}={value!r}" for name, value in call.keywords.items()),
         torch=LAST_OLD_TORCH if is_replay else cell["torch"],
         sizes=ast.unparse(sizes).strip("()"),
         source=source_in(_CATALOGUE, *dict.fromkeys(_needed(cell["op"], functions))),

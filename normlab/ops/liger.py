@@ -159,7 +159,7 @@ def cross_entropy() -> Forms:
 # Each op, with the settings that it is tried in, if it takes one.
 OPS: dict[Callable[..., Forms], tuple[str, ...]] = {
     layer_norm: (),
-    rms_norm: ("llama", "gemma", "none"),
+    rms_norm: ("casting_mode=llama", "casting_mode=gemma", "casting_mode=none"),
     fused_add_rms_norm: (),
     group_norm: (),
     swiglu: (),

@@ -50,7 +50,7 @@ def qualifier(some: pd.DataFrame, whole: pd.DataFrame) -> str:
     """What sets some of an op's calls apart from all of them."""
     parts = []
     if set(some["setting"]) != set(whole["setting"]):
-        parts.append(f"mode {listed(some['setting'])}")
+        parts.append(listed(some["setting"]))
     if set(some["entry"]) != set(whole["entry"]):
         parts.append(listed(some["entry"]))
     return f" ({', '.join(parts)} only)" if parts else ""

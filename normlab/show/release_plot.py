@@ -28,7 +28,7 @@ def _grid(table: pd.DataFrame) -> pd.DataFrame:
     """The module and the function share a row where they agree."""
     rows: dict[str, pd.Series] = {}
     for (op, setting), calls in table.groupby(["op", "setting"], sort=False):
-        name = f"{op}, mode {setting}" if setting else str(op)
+        name = f"{op}, {setting}" if setting else str(op)
         entries = {
             entry: each.set_index("liger")["outcome"] for entry, each in calls.groupby("entry", sort=False)
         }
@@ -55,7 +55,7 @@ def version_map(cells: pd.DataFrame) -> Picture:
     grids = {name: _grid(table) for name, table in by_torch(cells)}
     heights = [len(grid) for grid in grids.values()]
     outcomes = list(_STYLES)
-    size = max(10, 2.8 + 0.56 * cells["liger"].nunique()), 1.7 + 0.24 * sum(heights) + 0.75 * len(grids)
+    size = max(10, 3.4 + 0.56 * cells["liger"].nunique()), 1.7 + 0.24 * sum(heights) + 0.75 * len(grids)
     title = "Liger under torch.compile, by op and release"
     with canvas(title, None, (len(grids), 1), size, _note(cells), height_ratios=heights) as picture:
         for axis, (name, grid) in zip(picture.axes.flat, grids.items(), strict=True):

@@ -11,6 +11,7 @@ KEEP_OUT = (
     "module.forward = torch.compiler.disable(module.forward) for a module, "
     "or f = torch.compiler.disable(f) for a function"
 )
+_ALL_RIGHT = "every result is right"
 _UNSAFE = (*FAULTS, Outcome.NOT_RUN)
 _HAPPENS = {
     Outcome.DROPPED: "compiling drops a kernel of",
@@ -57,13 +58,11 @@ def affected_releases(cells: pd.DataFrame) -> list[str]:
     cells = completed(cells)
     for stack, table in cells.groupby("stack", sort=False):
         happenings = filter(None, (_what_happens(table, outcome) for outcome in _HAPPENS))
-        told = ". Also, ".join(happenings) or "every result is right"
-        tried = f"{_scope(table)} in {_releases(table)}"
+        told = ". Also, ".join(happenings) or _ALL_RIGHT
+        tried = f"{_scope(table)} tried in {_releases(table)}"
         sentences.setdefault((tried, told), []).append(str(stack))
-    return [
-        f"On {torch_names(stacks, cells)}, {told}. That is from {tried}."
-        for (tried, told), stacks in sentences.items()
-    ]
+    faults_first = sorted(sentences.items(), key=lambda pair: pair[0][1] == _ALL_RIGHT)
+    return [f"On {torch_names(stacks, cells)} ({tried}), {told}." for (tried, told), stacks in faults_first]
 
 
 def map_answer(cells: pd.DataFrame) -> str:
@@ -74,8 +73,8 @@ def map_answer(cells: pd.DataFrame) -> str:
     if len(spoiled):
         parts.append(
             f"Compiling gives wrong results on {torch_names(spoiled['stack'], cells)}, with no error. "
-            f"The ops affected are {listed(spoiled['op'])}, and {spoiled['liger'].nunique()} of the "
-            f"{cells['liger'].nunique()} Liger releases tried have at least one."
+            f"It hits {listed(spoiled['op'])}, across {spoiled['liger'].nunique()} of the "
+            f"{cells['liger'].nunique()} Liger releases tried."
         )
     if sound := set(cells["stack"]) - unsafe:
         parts.append(f"On {torch_names(sound, cells)}, everything that was tried is right.")
@@ -109,7 +108,7 @@ def _choice_of_liger(table: pd.DataFrame) -> str:
     nearest = "; ".join(
         f"{spans(ligers, tried)}, which you can use for all but {ops}" for ops, ligers in best.items()
     )
-    return f"no Liger release tried is safe for all of {_scope(table)}. Nearest are {nearest}."
+    return f"no Liger release tried is safe for every op. Nearest are {nearest}."
 
 
 def _first_cure(cells: pd.DataFrame) -> str | None:

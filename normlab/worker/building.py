@@ -105,7 +105,7 @@ class OpBuilder:
     def _subject_in_liger(self, case: Case, call: LigerCall) -> Subject:
         use_liger(self.liger_folders.get(case.target))
         torch.manual_seed(case.seed)
-        forms = getattr(liger, call.op)(*filter(None, [call.setting]))
+        forms = getattr(liger, call.op)(**call.keywords)
         return Subject(*forms[call.entry], case.seed, self.device)  # type: ignore[call-arg]
 
     def subject(self, case: Case) -> Subject:

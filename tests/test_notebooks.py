@@ -28,7 +28,7 @@ notebooks:
   - {notebook: 02_root_cause, parameters: {shape: 8x96, steps: 30}}
   - notebook: 03_precision
     parameters: {shape: 8x96, targets: [triton, "%s:raises"], modes: eager, dtypes: [bf16, fp16]}
-  - {notebook: 04_versions, parameters: {liger_versions: [0.6.2, 0.6.3, 0.5.99]}}
+  - {notebook: 04_versions, parameters: {liger_versions: [0.6.2, 0.6.3, 0.5.99], ops: layer_norm}}
   - {notebook: 05_performance, parameters: {widths: 768, peers: torch, elements: 4194304}}
   - {notebook: 06_your_kernel, parameters: {shape: 8x96, dtypes: fp32, modes: "eager,replay", layer: ln_f}}
 """

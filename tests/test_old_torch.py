@@ -1,9 +1,12 @@
 """The reporter's own stack and other real releases, and replay held to them."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +18,7 @@ from normlab.diagnose.compiling import compiler_findings
 from normlab.diagnose.dropped import dropped_kernels
 from normlab.diagnose.investigation import pairs_of
 from normlab.session.environments import python_with_torch
+from normlab.session.releases import provide_liger
 from normlab.session.session import Session, shared_session
 
 pytestmark = pytest.mark.old_torch
@@ -92,7 +96,72 @@ def test_torch_2_11_does_what_the_remedies_say():
 
 
 def test_the_notebook_maps_a_real_environment(tmp_path):
-    releases = ["-p", "torch_versions", "2.8.0", "-p", "liger_versions", "0.6.2,0.6.3"]
+    releases = [
+        "-p",
+        "torch_versions",
+        "2.8.0",
+        "-p",
+        "liger_versions",
+        "0.6.2,0.6.3",
+        "-p",
+        "ops",
+        "layer_norm",
+    ]
     assert cli("render", "--only", "04", *releases, "--out", tmp_path) == 0
     cells = normlab.load(tmp_path, "releases")
-    assert list(cells.torch) == ["2.8.0"] * 2 and list(cells.outcome) == ["kernel dropped", "correct"]
+    assert set(cells.torch) == {"2.8.0"} and list(cells.outcome) == ["kernel dropped"] * 2 + ["correct"] * 2
+
+
+def test_replay_gives_the_cells_of_torch_2_10():
+    ops, keys = (
+        "rms_norm,fused_add_rms_norm,swiglu",
+        ["liger", "op", "entry", "setting", "outcome", "location"],
+    )
+    real = normlab.scan_versions("0.8.1,0.8.3", "2.10.0", ops=ops)
+    replayed = normlab.scan_versions("0.8.1,0.8.3", ops=ops).query("mode == 'replay'")
+    assert real[keys].values.tolist() == replayed[keys].values.tolist()
+    assert set(real.outcome) == {"correct", "kernel dropped"}
+
+
+def run_emulated(script, torch, tmp_path, liger="0.8.7"):
+    (tmp_path / "script.py").write_text(script)
+    program = (
+        "import runpy, sys, torch; from normlab.worker.internals import emulation; "
+        "torch.cuda.is_available() or emulation.enable(); runpy.run_path(sys.argv[1], run_name='__main__')"
+    )
+    path = os.pathsep.join([str(ROOT), provide_liger(f"liger=={liger}", use_installed=False)[1]])
+    command = [python_with_torch(torch), "-c", program, tmp_path / "script.py"]
+    changes = environment(PYTHONPATH=path, TORCHINDUCTOR_CACHE_DIR=tmp_path / torch)
+    done = subprocess.run(command, env=changes, capture_output=True, text=True)
+    return (done.stderr if done.returncode else done.stdout).splitlines()[-1]
+
+
+def test_a_reproducer_fails_until_torch_is_upgraded_or_the_workaround_is_used(tmp_path):
+    cells = normlab.scan_versions("0.8.7", "2.10.0", ops="swiglu")
+    workarounds = {
+        "function": "target = torch.compiler.disable(target)",
+        "module": "target.forward = torch.compiler.disable(target.forward)",
+    }
+    for entry, workaround in workarounds.items():
+        (script,) = normlab.reproducers(cells[cells.entry == entry]).script
+        assert run_emulated(script, "2.10.0", tmp_path).startswith("AssertionError: result 0 is off")
+        assert (
+            run_emulated(script.replace("\ngot = ", f"\n{workaround}\ngot = "), "2.10.0", tmp_path)
+            == "passed"
+        )
+    assert run_emulated(script, "2.11.0", tmp_path) == "passed"
+
+
+@pytest.mark.parametrize("name", ["drop_by_descriptor", "drop_under_a_size", "drop_through_address"])
+def test_the_scripts_of_silent_drops_fail_on_torch_2_11(name, tmp_path):
+    last_line = run_emulated(layernorm_specimens.source(name), "2.11.0", tmp_path)
+    assert last_line == "AssertionError: the launch was dropped"
+
+
+def test_a_damaged_environment_is_built_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("NORMLAB_CACHE", str(tmp_path))
+    environment_folder = Path(python_with_torch("2.8.0")).parents[1]
+    next(environment_folder.glob("lib/*/site-packages/torch/version.py")).unlink()
+    assert list(normlab.scan_versions("0.5.10", "2.8.0", ops="softmax").outcome) == ["absent"] * 2
+    assert any(environment_folder.glob("lib/*/site-packages/torch/version.py"))
+    shutil.rmtree(environment_folder)

@@ -15,7 +15,7 @@ LONGEST_LIST = 3  # of releases in a row; more become "first to last"
 
 def completed(cells: pd.DataFrame) -> pd.DataFrame:
     """With the keys that older data files lack, and `stack`, the torch as a reader would name it."""
-    cells = cells.reindex(columns=list(dict.fromkeys([*cells, *CELL_DEFAULTS]))).fillna(CELL_DEFAULTS)
+    cells = pd.DataFrame([CELL_DEFAULTS | dict(row.dropna()) for _, row in cells.iterrows()])
     return cells.assign(stack=cells["torch"].where(cells["mode"] != "replay", "replay"))
 
 

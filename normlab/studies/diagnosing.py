@@ -47,8 +47,17 @@ class Diagnosis:
 
 def _without_liger(mode: str, torch: str) -> Diagnosis:
     session = shared_session()
-    code = {role: f"{_PROBE}:{role}" for role in ("reference", "example")}
-    case = Case(f"{_PROBE}:copy", mode, "fp32", (1,), op=REFERENCE, backward=False).but(**code)
+    reference, example = f"{_PROBE}:reference", f"{_PROBE}:example"
+    case = Case(
+        f"{_PROBE}:copy",
+        mode,
+        "fp32",
+        (1,),
+        op=REFERENCE,
+        backward=False,
+        reference=reference,
+        example=example,
+    )
     with session.time_limit(version_map.TIME_LIMIT):
         found = outcome_of((session.measure(case), session.measure(case.in_eager())))
     opening = "Liger is not installed, so a small kernel whose analysis fails was tried."

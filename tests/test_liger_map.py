@@ -1,0 +1,138 @@
+"""The map of Liger's ops, its advice and reproducers, and `normlab doctor`."""
+
+import json
+import os
+import random
+import re
+
+import pandas as pd
+import pytest
+
+import normlab
+from helpers import ROOT, environment, start
+from normlab import plots, sentences
+from normlab.core.outcomes import Outcome
+from normlab.publish import data
+from normlab.publish.diff import changes
+from normlab.session.releases import provide_liger
+from normlab.show.release_map import spans
+
+LIGERS = ["0.6.0", "0.6.1", "0.6.2", "0.7.0", "0.8.0"]
+
+
+def cells_with(faults, torches=("2.10.0", "2.11.0"), ops=("layer_norm", "swiglu", "rope")):
+    """`faults` gives the outcome on the first torch, by (liger, op) or by (liger, op, entry)."""
+    rows = [
+        {"device": "cpu", "torch": torch, "mode": "compiled", "liger": liger, "op": op, "entry": entry}
+        | {
+            "outcome": (torch == torches[0] and faults.get((liger, op, entry), faults.get((liger, op))))
+            or "correct"
+        }
+        for torch in torches
+        for liger in LIGERS
+        for op in ops
+        for entry in ("module", "function")
+    ]
+    return pd.DataFrame(rows)
+
+
+def test_the_sentences_tell_a_function_from_its_module():
+    cells = cells_with(
+        {("0.6.1", "layer_norm"): "kernel dropped", ("0.8.0", "layer_norm", "function"): "kernel dropped"}
+    )
+    old, new = normlab.affected_releases(cells)
+    assert old.endswith("drops a kernel of layer_norm in Liger 0.6.1, and in 0.8.0 (function only).")
+    assert new.startswith("On torch 2.11.0") and new.endswith("every result is right.")
+    upgrade, on_old, on_new, workaround = sentences.map_advice(cells)
+    assert "2.11.0 is the oldest" in upgrade and "use Liger 0.6.0, 0.6.2 and 0.7.0 for" in on_old
+    assert "every Liger release" in on_new and "torch.compiler.disable" in workaround
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_release_with_a_fault_or_a_gap_is_called_safe(seed):
+    rng = random.Random(seed)
+    faults = {(liger, "swiglu", "function"): rng.choice(list(Outcome)).value for liger in LIGERS}
+    harmless = ("correct", "correct, not compiled", "analysis failed", "absent")
+    safe = [liger for liger in LIGERS if faults[liger, "swiglu", "function"] in harmless]
+    (choice,) = (
+        text for text in sentences.map_advice(cells_with(faults, ["2.10.0"])) if text.startswith("On ")
+    )
+    expected = {0: "no Liger release", len(LIGERS): "every Liger"}.get(
+        len(safe), f"Liger {spans(safe, LIGERS)} for"
+    )
+    assert expected in choice
+
+
+def test_an_upgrade_is_advised_only_to_a_torch_on_which_the_broken_op_was_tried():
+    broken = cells_with({(liger, "swiglu"): "kernel dropped" for liger in LIGERS}, ["2.10.0"])
+    cells = pd.concat([broken, cells_with({}, ["2.11.0"], ["layer_norm"]), cells_with({}, ["2.12.0"])])
+    advice = " ".join(sentences.map_advice(cells))
+    assert (
+        "2.12.0 is the oldest" in advice and "0.6.0 to 0.8.0, which you can use for all but swiglu" in advice
+    )
+    assert re.search(r"On torch 2.11.0, [^.]+ layer_norm. The other ops were not tried", advice)
+    assert len(plots.version_map(cells).axes) == 3
+
+
+def test_a_map_without_ops_is_one_of_the_layer_norm_module(tmp_path):
+    old = [{"torch": "2.10.0", "mode": "compiled", "liger": "0.6.2", "outcome": "correct"}]
+    new = [
+        old[0] | {"op": op, "entry": "module", "setting": "", "outcome": "kernel dropped"}
+        for op in ("swiglu", "layer_norm")
+    ]
+    for name, cells in {"old": old, "new": new}.items():
+        data.write(tmp_path / name, data.document({}, [], releases=cells))
+    (worse,) = (change.text for change in changes(tmp_path / "old", tmp_path / "new") if change.is_regression)
+    assert worse == "2.10.0, compiled, 0.6.2, layer_norm, module: correct -> kernel dropped"
+    assert "layer_norm's module" in normlab.affected_releases(pd.DataFrame(old))[0]
+    assert plots.version_map(pd.DataFrame(old)).png()
+
+
+def test_an_unknown_op_is_refused_with_the_choices():
+    with pytest.raises(normlab.UsageError, match="did you mean swiglu"):
+        normlab.scan_versions("0.6.2", ops="swigul")
+
+
+def test_an_op_that_a_release_lacks_is_absent():
+    assert set(normlab.scan_versions("0.5.10", ops="softmax").outcome) == {"absent"}
+
+
+def doctor(*arguments, **changes):
+    with start("doctor", *arguments, env=environment(**changes)) as command:
+        return " ".join(command.communicate()[0].split()), command.returncode
+
+
+@pytest.mark.long
+def test_a_compile_that_raises_only_at_the_edge_of_a_graph_is_judged_as_in_a_model():
+    cells = normlab.scan_versions("0.8.2", ops="fused_add_rms_norm").query("mode == 'replay'")
+    assert set(cells.outcome) == {"kernel dropped"} and set(cells["pass"]) == {"forward and backward"}
+    assert set(normlab.scan_versions("0.8.1", ops="geglu,cross_entropy").outcome) == {"correct"}
+
+
+@pytest.mark.long
+def test_doctor_names_the_op_that_the_installed_liger_loses(tmp_path):
+    path = os.pathsep.join(
+        [provide_liger("liger==0.8.7", use_installed=False)[1], str(ROOT), str(ROOT / "kernels")]
+    )
+    told, status = doctor("--mode", "replay", "--json", tmp_path / "cells.json", PYTHONPATH=path)
+    assert status == 1 and "drops a kernel of swiglu, so" in told and "Upgrade to torch 2.11" in told
+    cells = json.loads((tmp_path / "cells.json").read_text())["releases"]
+    dropped = {(cell["op"], cell["location"]) for cell in cells if not cell["outcome"].startswith("correct")}
+    assert len(cells) == 22 and dropped == {("swiglu", "liger_kernel/ops/swiglu.py:79")}
+
+
+@pytest.mark.long
+def test_doctor_without_liger_tries_a_kernel_of_its_own():
+    told, status = doctor("--mode", "replay")
+    assert status == 1 and "Liger is not installed" in told and "drops such a kernel" in told
+    drops = normlab.environment()["fallback"] == "old"
+    told, status = doctor()
+    assert status == drops and ("keeps such a kernel" in told) != drops
+
+
+@pytest.mark.long
+def test_doctor_does_not_pass_what_it_could_not_compile(device):
+    if device != "cpu":
+        pytest.skip("a GPU needs no C++ compiler")
+    told, status = doctor(CXX="no-such-compiler")
+    assert status == 2 and "install g++" in told

@@ -9,6 +9,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+from normlab.core.cleanup import ScratchFolder
 from normlab.core.errors import HostError
 from normlab.session.process import Worker, worker_environment
 from normlab.worker.jobs import Environment, Job, Reply
@@ -18,16 +19,17 @@ PATIENCE_SECONDS = 2.0  # a worker takes longer than this to start, so a quicker
 MOST_WORKERS = 6
 
 
-def _worker_limit() -> int:
-    return int(os.environ.get("NORMLAB_WORKERS") or min(MOST_WORKERS, len(os.sched_getaffinity(0))))
+def _worker_limit(most: int) -> int:
+    return int(os.environ.get("NORMLAB_WORKERS") or min(most, len(os.sched_getaffinity(0))))
 
 
 class Pool:
     def __init__(self, python: str, inherit_path: bool) -> None:
         self._python, self._inherit_path = python, inherit_path
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._folder: ScratchFolder | None = None
         self._workers: list[Worker] = []
         self.liger_folders: dict[str, str | None] = {}
+        self.most_workers = MOST_WORKERS
 
     def close(self) -> None:
         for worker in self._workers:
@@ -37,9 +39,7 @@ class Pool:
         self._workers, self._folder = [], None
 
     def _start_worker(self) -> None:
-        self._folder = self._folder or tempfile.TemporaryDirectory(
-            prefix="normlab-", ignore_cleanup_errors=True
-        )
+        self._folder = self._folder or ScratchFolder()
         worker = Worker(self._python, worker_environment(Path(self._folder.name), self._inherit_path))
         worker.send(Environment(), {}, START_SECONDS)  # it is ready once it has answered
         self._workers.append(worker)
@@ -66,7 +66,7 @@ class Pool:
                 is_slow = (
                     together and busy_since is not None and time.monotonic() > busy_since + PATIENCE_SECONDS
                 )
-                wanted = min(_worker_limit(), len(waiting) + len(running)) if is_slow else 1
+                wanted = min(_worker_limit(self.most_workers), len(waiting) + len(running)) if is_slow else 1
                 while len(self._workers) < wanted:
                     self._start_worker()
                 for worker in self._workers if together else self._workers[:1]:

@@ -42,7 +42,9 @@ def first_screen(path):
 def test_an_old_folder_gets_an_answer_that_reaches_the_map_beside_it(tmp_path):
     shutil.copytree(RELEASED / "results", tmp_path / "old")
     cell = {"torch": "2.9.1", "mode": "compiled", "liger": "0.6.1", "outcome": "kernel dropped", "detail": ""}
-    folder_of(tmp_path / "map", {"04": {"releases": [cell]}}, parameters={"torch_versions": ["2.9"]})
+    content = {"releases": [cell], "conclusions": ["Some are."]}
+    assert "**What to do:**" in first_screen(folder_of(tmp_path / "alone", {"04": content}))
+    folder_of(tmp_path / "map", {"04": content}, parameters={"torch_versions": ["2.9"]})
     folder_of(tmp_path / "damaged", {"04": {"releases": [3]}}, parameters={"torch_versions": ["2.9"]})
     told = first_screen(tmp_path / "old")
     assert "On torch 2.8.0, compiling removes Liger 0.6.2's LayerNorm kernel" in told

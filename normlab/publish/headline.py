@@ -16,7 +16,7 @@ from normlab.core.targets import is_liger
 from normlab.diagnose.dropped_causes import explain
 from normlab.publish import data
 from normlab.show import sentences, wording
-from normlab.show.release_sentences import affected_releases
+from normlab.show.release_sentences import affected_releases, map_advice
 
 Record = dict[str, Any]
 _FIRST_KINDS = {"kernel-dropped": -1, "analysis-failed": 1}  # the second spoils no result
@@ -138,5 +138,6 @@ def headline(runs: list[Record], folder: Path) -> Headline:
         if conclusions := run["content"].get("conclusions"):
             releases = _fullest(_own_maps([run]))
             who = [text for text in _affected(releases) if text not in conclusions[0]] if releases else []
-            return Headline(conclusions[0], run, who=who, releases=releases)
+            remedy = map_advice(pd.DataFrame(releases.cells))[0] if releases else ""
+            return Headline(conclusions[0], run, who=who, remedy=remedy, releases=releases)
     return Headline(f"There is no result from {listed((run['name'] for run in runs), most=3)}.")

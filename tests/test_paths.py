@@ -50,6 +50,22 @@ def test_a_target_and_its_neighbour_may_be_links_to_files_with_no_extension(tmp_
     assert verdict(f"{tmp_path}/kernel.py:norm") == "wrong"
 
 
+@pytest.mark.parametrize(
+    ("heading", "encoding", "newline"),
+    [("# 核", "utf-8-sig", "\r\n"), ("# coding: latin-1\n# é", "latin-1", "\r")],
+)
+def test_a_target_may_be_saved_in_any_way_that_python_reads(tmp_path, heading, encoding, newline):
+    (tmp_path / "k.py").write_text(f"{heading}\n{NORM}", encoding, newline=newline)
+    assert verdict(f"{tmp_path}/k.py:norm") == "ok"
+
+
+def test_a_target_file_that_is_empty_or_that_python_cannot_import_says_so(tmp_path):
+    with pytest.raises(normlab.UsageError, match="unknown name 'norm'; there is none to choose from"):
+        verdict(f"{write(tmp_path / 'empty.py', '')}:norm")
+    with pytest.raises(normlab.UsageError, match="rename it to end in .py"):
+        verdict(f"{write(tmp_path / 'K.PY')}:norm")
+
+
 def test_a_path_given_to_render_is_tried_in_the_working_folder_first(tmp_path, monkeypatch):
     files = [write(tmp_path / folder / "k.py") for folder in ("here", "batches", "books")]
     write_notebook(tmp_path / "books" / "a.ipynb", parameters='target = ""')

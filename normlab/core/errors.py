@@ -36,4 +36,5 @@ def unknown(what: str, given: object, choices: Iterable[str]) -> UsageError:
     valid = list(choices)
     nearest = difflib.get_close_matches(str(given).lower(), valid, n=1)
     hint = f" (did you mean {nearest[0]}?)" if nearest else ""
-    return UsageError(f"unknown {what} {str(given)[:80]!r}{hint}; choose from {', '.join(valid)}")
+    advice = f"choose from {', '.join(valid)}" if valid else "there is none to choose from"
+    return UsageError(f"unknown {what} {str(given)[:80]!r}{hint}; {advice}")

@@ -59,13 +59,24 @@ def _checked_size(node: Node, sizes: dict[Node, int | None]) -> int:
     return size
 
 
+def _unseen_cause(error: yaml.MarkedYAMLError) -> str:
+    """Characters that look like spaces, which YAML may notice only on a later line."""
+    mark: Any = error.problem_mark
+    for number, line in enumerate(mark.buffer.splitlines()[: mark.line + 1], 1):
+        if found := re.search(r"^ *\t|:\xa0|^[ -]*\xa0", line):
+            kind = "tab" if "\t" in found[0] else "no-break space"
+            return f"; line {number} has a {kind} where YAML needs a plain space"
+    return ""
+
+
 def compose(text: bytes | str) -> Node | None:
     """What it returns is safe to walk, since a short file whose aliases make billions of nodes is refused."""
     try:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"line {line}: {', '.join(filter(None, [error.context, error.problem]))}") from None
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise UsageError(f"line {line}: {problem}{_unseen_cause(error)}") from None
     except yaml.reader.ReaderError as error:
         line = len(text[: error.position + 1].splitlines())
         raise UsageError(f"line {line}: {error.reason}; save the file as UTF-8") from None

@@ -41,12 +41,13 @@ def test_a_file_saved_on_windows_loads_the_same(tmp_path, encoding):
         ("", "cannot be read"),
         (SAMPLE.read_text()[:900], "cannot be read"),
         ("[" * 100_000, "cannot be read"),
+        (SAMPLE.read_text().replace('"seed": 42', f'"seed": {10**400}'), "is too large"),
         ("[]", "no format number"),
         (SAMPLE.read_text().replace('"shape": [4, 128, 768]', '"shape": 4'), "measurements[0].shape is not"),
         (SAMPLE.read_text().replace('"verdict"', '"result"'), "measurements[0].verdict is missing"),
         ((RELEASED / "normlab.json").read_text(), "measurements is missing"),
     ],
-    ids=["empty", "cut short", "deep", "a list", "wrong type", "no verdict", "a manifest"],
+    ids=["empty", "cut short", "deep", "huge number", "a list", "wrong type", "no verdict", "a manifest"],
 )
 def test_a_malformed_file_is_refused_in_one_line(tmp_path, capsys, text, words):
     (tmp_path / "normlab.json").write_text(text)

@@ -1,6 +1,7 @@
 """Reads and writes the data files: one strict JSON object for each notebook or check."""
 
 import json
+import sys
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -68,10 +69,16 @@ def write(path: Path, content: dict[str, Any]) -> None:
     )
 
 
+def _whole_number(text: str) -> int:
+    if abs(number := int(text)) > sys.float_info.max:  # pandas cannot hold it
+        raise ValueError(f"the number {text[:20]}... is too large")
+    return number
+
+
 def _read(path: Path, fields: dict[str, schema.Field]) -> dict[str, Any]:
     name = public_path(path)
     try:
-        content = json.loads(read_at_most(path, schema.MAX_MEBIBYTES))
+        content = json.loads(read_at_most(path, schema.MAX_MEBIBYTES), parse_int=_whole_number)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{name} cannot be read: {error}") from None
     if not isinstance(content, dict) or type(content.get("format")) is not int or content["format"] < 1:

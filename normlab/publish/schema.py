@@ -1,7 +1,7 @@
 """What the records of a data file must hold for normlab to read them. Any other key is left alone."""
 
+import math
 import re
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +19,7 @@ class Field:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) <= sys.float_info.max
+    return type(value) in (int, float) and math.isfinite(value)
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
+from jupyter_client import run_kernel
 
 from helpers import (
     WRITE_DATA,
@@ -125,6 +126,16 @@ def test_a_full_disk_stops_a_render_and_keeps_the_last_result(tmp_path, capsys):
     assert cli(*arguments, 2, "--resume") == 0
 
 
+@pytest.mark.long
+def test_render_reaps_its_kernel(tmp_path):
+    telling = f"import os; open({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid()))"
+    assert (
+        cli("render", write_notebook(tmp_path / "a.ipynb", telling, WRITE_DATA), "--out", tmp_path / "out")
+        == 0
+    )
+    assert not psutil.pid_exists(pid_written_to(tmp_path / "pid"))
+
+
 def test_a_full_disk_does_not_lock_the_folder_of_copied_notebooks(tmp_path, capsys):
     assert cli("notebooks", tmp_path / "whole") == 0
     with files_limited_to(max(file.stat().st_size for file in (tmp_path / "whole").iterdir()) - 1):
@@ -160,3 +171,12 @@ def test_no_bar_reaches_the_log_of_render_or_a_notebook_run_by_papermill(tmp_pat
     command = [sys.executable, "-m", "papermill", notebook, tmp_path / "b.ipynb"]
     subprocess.run(command, env=environment(NORMLAB_DATA_FILE=tmp_path / "b.json"), check=True)
     assert "stderr" not in (tmp_path / "b.ipynb").read_text()
+
+
+@pytest.mark.long
+def test_a_bar_shows_in_a_notebook_that_a_person_runs():
+    work = "from normlab.show.progress import progress\nlist(progress(range(3), 'cells', delay=0))"
+    messages = []
+    with run_kernel() as client:
+        client.execute_interactive(work, allow_stdin=True, output_hook=messages.append, timeout=60)
+    assert any("cells" in message["content"].get("text", "") for message in messages)

@@ -71,8 +71,9 @@ def _own_kernel(run: Run, expired: threading.Event) -> Iterator[AsyncKernelManag
         yield manager
     finally:
         timer.cancel()
-        if getattr(manager.provisioner, "process", None):
+        if process := getattr(manager.provisioner, "process", None):
             kill()
+            process.wait()
         sockets.cleanup()
 
 

@@ -27,6 +27,14 @@ def _unjudged(measurement: Measurement) -> tuple[str, ...]:
     return tuple(name for name in unjudged if name not in measurement.because(Reason.NOT_COMPILED))
 
 
+def _kept_from_the_compiler(pair: Pair) -> str:
+    compiled, eager = pair
+    traced = {launch.kernel for launch in compiled.evidence.analysed}
+    untraced = listed(kernel for kernel in eager.evidence.launches if kernel not in traced)
+    why = next(iter(compiled.evidence.graph_breaks), "no reason was given")
+    return untraced and f"{untraced} stayed out of the compiler: {why}"
+
+
 def outcome_of(pair: Pair) -> Summary:
     compiled, eager = pair
     failures = compiled.evidence.analysis_failures
@@ -51,8 +59,5 @@ def outcome_of(pair: Pair) -> Summary:
         return _of_tensors(Outcome.WRONG_IN_EAGER, eager, names)
     if failures:
         return summary(Outcome.ANALYSIS_FAILED, "; ".join(swallowed), location=failures[0].location)
-    if not compiled.evidence.lowered:
-        return summary(
-            Outcome.NOT_COMPILED, [*compiled.evidence.graph_breaks, "no kernel reached Inductor"][0]
-        )
-    return summary(Outcome.CORRECT)
+    outcome = Outcome.CORRECT if compiled.evidence.lowered else Outcome.NOT_COMPILED
+    return summary(outcome, _kept_from_the_compiler(pair))

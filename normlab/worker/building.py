@@ -21,7 +21,7 @@ from normlab.ops.op import Op
 from normlab.worker import memory
 from normlab.worker.baseline import Baseline
 from normlab.worker.internals.launches import recording
-from normlab.worker.loading import load, use_liger
+from normlab.worker.loading import load, skip_ligers_search_for_devices, use_liger
 
 
 class OpBuilder:
@@ -106,6 +106,8 @@ class OpBuilder:
         use_liger(self.liger_folders.get(case.target))
         torch.manual_seed(case.seed)
         forms = getattr(liger, call.op)(**call.keywords)
+        if self.device == "cpu":
+            skip_ligers_search_for_devices()
         return Subject(*forms[call.entry], case.seed, self.device)  # type: ignore[call-arg]
 
     def subject(self, case: Case) -> Subject:

@@ -58,6 +58,13 @@ def use_liger(folder: str | None, fresh: bool = False) -> None:
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 
 
+def skip_ligers_search_for_devices() -> None:
+    """With no GPU, Liger asks transformers for an NPU. That can break a graph that on a GPU would be whole."""
+    utilities = sys.modules.get("liger_kernel.utils")
+    if utilities:
+        vars(utilities)["is_npu_available"] = lambda: False
+
+
 def _import_file(file: Path) -> types.ModuleType:
     root = package_root(file)
     parts = file.relative_to(root).with_suffix("").parts

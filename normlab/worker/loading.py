@@ -59,7 +59,7 @@ def use_liger(folder: str | None, fresh: bool = False) -> None:
 
 
 def skip_ligers_search_for_devices() -> None:
-    """With no GPU, Liger asks transformers for an NPU. That can break a graph that on a GPU would be whole."""
+    """With no GPU, Liger asks transformers for an NPU. That can break a graph that is whole on a GPU."""
     utilities = sys.modules.get("liger_kernel.utils")
     if utilities:
         vars(utilities)["is_npu_available"] = lambda: False

@@ -10,10 +10,10 @@ from torch import Tensor
 from triton import knobs
 from triton.runtime import driver
 
-from triton_layernorm.tuning import INTERPRETER, Hardware
+from triton_layernorm.tuning import INTERPRETER, WARP, Hardware
 
 # The argument list of Triton's C launcher is private and changes between releases.
-_KNOWS_C_LAUNCHER = triton.__version__.startswith("3.6.") and torch.version.hip is None
+_KNOWS_C_LAUNCHER = triton.__version__.startswith("3.6.")
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]  # shape, strides and dtype
 Relaunch = Callable[[int, list[Any]], None]  # programs, and the arguments that are not constants
@@ -26,7 +26,9 @@ def hardware_of(device: torch.device) -> Hardware:
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
         shared_bytes = getattr(properties, "shared_memory_per_block_optin", 64 * 1024)
-        return Hardware(properties.multi_processor_count, shared_bytes, nvidia=torch.version.hip is None)
+        nvidia = torch.version.hip is None
+        warp_size = WARP if nvidia else properties.warp_size
+        return Hardware(properties.multi_processor_count, shared_bytes, nvidia, warp_size=warp_size)
     if _triton_device_type() == device.type:
         return INTERPRETER
     raise RuntimeError(
@@ -76,11 +78,14 @@ class Launcher:
     `kernel[grid](...)` works out the specialisation on every call, which takes longer than a small LayerNorm
     does. After the first call this goes straight to the compiled kernel, so the caller must keep what Triton
     specialises on the same: each tensor's dtype, which of them are None, and 16-byte alignment.
+
+    That shortcut is for NVIDIA only. On AMD, Triton also specialises on whether each tensor's storage is
+    under 2 GiB, and a kernel that was built for a small one would truncate the offsets into a large one.
     """
 
     def __init__(self, kernel: Any, device: torch.device, constants: dict[str, int], **options: Any) -> None:
         self._kernel = kernel
-        self._gpu = device.index if device.type == "cuda" else None
+        self._gpu = device.index if hardware_of(device).nvidia else None
         self._constants = tuple(constants[name] for name in kernel.arg_names if name in constants)
         # Left to itself the compiler fuses different multiplies in different specialisations, and y would
         # depend on whether gradients are wanted. The kernels call `tl.fma` where they mean it.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from triton_layernorm import tuning
+from triton_layernorm import cooperation, tuning
 from triton_layernorm.backward_kernels import (
     layer_norm_backward,
     layer_norm_backward_sliced,
@@ -42,7 +42,8 @@ def _launcher(kernel: Any, layout: Layout, tiling: Tiling, **flags: bool) -> Lau
     # Programs may wait for each other only if all run at once. A cooperative launch does so or is refused.
     waits = flags.get("post") and flags.get("collect")
     options = {"launch_cooperative_grid": True} if waits else {}
-    return Launcher(kernel, layout.device, constants, num_warps=tiling.warps, **options)
+    warps = hardware_of(layout.device).warps_for(tiling)
+    return Launcher(kernel, layout.device, constants, num_warps=warps, **options)
 
 
 def _tile_count(rows: int, tiling: Tiling) -> int:
@@ -109,7 +110,7 @@ class SlicedWalk:
         # Each group takes one step beyond the last row, and posts there too.
         words = (rows + groups) * self._slices
         tensors = (*tensors, torch.full((words,), EMPTY.value, dtype=torch.int64, device=self._device))
-        if self._may_wait:
+        if self._may_wait and cooperation.is_allowed():
             try:
                 self._post_and_collect(programs, tensors, rows)
                 return

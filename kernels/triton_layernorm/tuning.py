@@ -18,6 +18,11 @@ class Hardware:
     shared_bytes: int  # the most that one program may use
     nvidia: bool = False
     interpreted: bool = False
+    warp_size: int = WARP
+
+    def warps_for(self, tiling: "Tiling") -> int:
+        """A tiling counts warps of 32 threads, and most of AMD's have 64."""
+        return max(1, tiling.warps * WARP // self.warp_size)
 
 
 INTERPRETER = Hardware(processors=4, shared_bytes=2**30, interpreted=True)
@@ -144,8 +149,16 @@ def backward_tiling(width: int, element_bytes: int, hardware: Hardware) -> Tilin
         tiling = _for_interpreter(tiling, hardware)
 
     # The tiles in flight wait in shared memory, of which smaller GPUs have less. Sums need a little too.
-    tile_bytes = 2 * tiling.rows * tiling.block * tiling.chunks * element_bytes
+    tile_bytes = 2 * tiling.rows * tiling.block * _loads_per_tile(width, tiling) * element_bytes
     return replace(tiling, stages=min(tiling.stages, 1 + (hardware.shared_bytes - 4096) // tile_bytes))
+
+
+def _loads_per_tile(width: int, tiling: Tiling) -> int:
+    """Each chunk that may hold the end of a ragged row is loaded twice: by vectors, and by elements."""
+    if tiling.align == 1:
+        return tiling.chunks
+    ends = (width + tiling.align - 1) // tiling.block - width // tiling.block + 1
+    return tiling.chunks + min(ends, tiling.chunks)
 
 
 def _ragged_backward_tiling(span: int, element_bytes: int) -> Tiling:

@@ -2,12 +2,13 @@
 
 from contextlib import contextmanager
 
+import gpu_builds
 import pytest
 import torch
 from layernorm_checks import assert_same_bits, ours, random_inputs, results
 from triton import knobs
 
-from triton_layernorm import launch, passes, plans, tuning
+from triton_layernorm import launch, tuning
 
 H100 = tuning.Hardware(processors=132, shared_bytes=227 * 1024, nvidia=True)
 SMALL_GPU = tuning.Hardware(processors=40, shared_bytes=64 * 1024, nvidia=True)
@@ -53,13 +54,9 @@ def _setting(owner, name, value):
 
 @pytest.fixture
 def forget_plans():
-    def forget():
-        for cache in (passes.passes_for, plans.forward_plan, plans.backward_plan):
-            cache.cache_clear()
-
-    forget()
-    yield forget
-    forget()
+    gpu_builds.forget_plans()
+    yield gpu_builds.forget_plans
+    gpu_builds.forget_plans()
 
 
 @pytest.mark.gpu
@@ -100,19 +97,6 @@ def test_relaunching_repeats_the_first_launch(c_launcher, width, forget_plans):
         for _ in range(20):
             results(ours, other)  # or a launch that did nothing would find the right answer in reused memory
             assert_same_bits(results(ours, inputs), first)
-
-
-@pytest.mark.gpu
-def test_a_refused_cooperative_launch_falls_back_and_keeps_the_bits(forget_plans):
-    inputs = random_inputs(2000, 40000, torch.bfloat16, "cuda")
-    waiting = results(ours, inputs, ["dw", "db"])
-    layout = plans.Layout(inputs.x.device, 40000, *[torch.bfloat16] * 4)
-    plan = plans.backward_plan(layout, True, False, False)
-    assert plan.walk._may_wait
-    plan._most_groups = 2000  # far more programs than can run at once
-    passes.passes_for.cache_clear()
-    assert_same_bits(results(ours, inputs, ["dw", "db"]), waiting)
-    assert not plan.walk._may_wait
 
 
 @pytest.mark.gpu

@@ -1,0 +1,122 @@
+"""Builds, with no GPU, the very kernels that a call would launch on a named one."""
+
+import re
+import subprocess
+import tempfile
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from normlab.worker.internals import building
+from triton_layernorm import launch, passes, plans
+from triton_layernorm.tuning import Hardware
+
+MOST_THREADS = 1024
+
+
+class Gpu(NamedTuple):
+    target: GPUTarget
+    hardware: Hardware
+
+
+def _nvidia(capability, processors, shared_kilobytes):
+    return Gpu(GPUTarget("cuda", capability, 32), Hardware(processors, shared_kilobytes * 1024, nvidia=True))
+
+
+GPUS = {
+    "sm_80": _nvidia(80, 108, 163),
+    "sm_86": _nvidia(86, 84, 99),
+    "sm_90": _nvidia(90, 132, 227),
+    "sm_100": _nvidia(100, 148, 227),
+    "sm_120": _nvidia(120, 170, 99),
+    "gfx942": Gpu(GPUTarget("hip", "gfx942", 64), Hardware(304, 64 * 1024, warp_size=64)),
+}
+
+
+class _Driver(NamedTuple):
+    """All that Triton asks of a driver in order to build. It keeps its kernels by device."""
+
+    gpu: str
+
+    def get_current_target(self):
+        return GPUS[self.gpu].target
+
+    def get_current_device(self):
+        return self.gpu
+
+    def get_current_stream(self, device):
+        return 0
+
+
+class Launch(NamedTuple):
+    gpu: str
+    kernel: Any
+    programs: int
+    arguments: tuple
+    options: dict
+
+    @property
+    def name(self):
+        return self.kernel.fn.__name__.removeprefix("layer_norm_")
+
+    def build(self):
+        """Triton itself specialises the arguments, as it would for a launch."""
+        before = driver.active
+        driver.set_active(_Driver(self.gpu))
+        try:
+            return building._run_on_a_gpu(
+                self.kernel, *self.arguments, grid=None, warmup=True, **self.options
+            )
+        finally:
+            driver.set_active(before)
+
+
+def forget_plans():
+    for cache in (passes.passes_for, plans.forward_plan, plans.backward_plan):
+        cache.cache_clear()
+
+
+def launches_of(work, gpu):
+    """What `work`, which uses CPU tensors, would launch on that GPU. No kernel runs."""
+    launches = []
+
+    def record(kernel, *arguments, grid, warmup, **options):
+        launches.append(Launch(gpu, kernel, grid[0], arguments, options))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(JITFunction, "run", record)
+        for module in (launch, plans):
+            patch.setattr(module, "hardware_of", lambda device: GPUS[gpu].hardware)
+        forget_plans()
+        try:
+            work()
+        finally:
+            forget_plans()
+    return launches
+
+
+def threads(built):
+    return built.metadata.num_warps * built.metadata.target.warp_size
+
+
+def registers_and_spilled_bytes(built):
+    """Of one thread, on an NVIDIA GPU."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(built.asm["cubin"])
+        file.flush()
+        command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
+
+
+def training_step(call, *tensors):
+    """Forward and backward, with every tensor trainable."""
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    outputs = call(*leaves)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    torch.autograd.grad(outputs, leaves, [torch.empty_like(output) for output in outputs])

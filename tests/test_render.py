@@ -149,7 +149,7 @@ def test_a_folder_that_render_did_not_make_is_left_alone(tmp_path, capsys):
     [
         ("dtyps", "bf16", "did you mean dtypes"),
         ("shape", "0", "impossible"),
-        ("op", "rms_norm", "run 03_precision: target triton has no rms_norm"),
+        ("op", "group_norm", "unknown op 'group_norm'"),
         ("liger_version", "9.9.9", "choose from"),
     ],
 )

@@ -1,6 +1,6 @@
-"""LayerNorm in Triton: a drop-in for `torch.nn.LayerNorm` whose bits do not change under `torch.compile`."""
+"""LayerNorm and RMSNorm in Triton: drop-ins for torch's, whose bits do not change under `torch.compile`."""
 
-from triton_layernorm.functional import layer_norm
-from triton_layernorm.module import LayerNorm
+from triton_layernorm.functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from triton_layernorm.module import LayerNorm, RMSNorm
 
-__all__ = ["LayerNorm", "layer_norm"]
+__all__ = ["LayerNorm", "RMSNorm", "add_layer_norm", "add_rms_norm", "layer_norm", "rms_norm"]

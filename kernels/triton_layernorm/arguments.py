@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# Only newer releases of torch have this rule.
+AUTOCAST_WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
 
 # All that the checks need to know of a tensor. Being hashable, it lets their result be cached.
 Signature = tuple[tuple[int, ...], torch.dtype, torch.device]
@@ -18,11 +20,16 @@ def signature(tensor: Tensor) -> Signature:
 
 
 def _wrong_type(name: str, expected: str, value: Any) -> TypeError:
-    return TypeError(f"layer_norm(): argument '{name}' must be {expected}, not {type(value).__name__}")
+    return TypeError(f"argument '{name}' must be {expected}, not {type(value).__name__}")
 
 
-def check_tensors(x: Any, weight: Any, bias: Any) -> None:
-    for name, tensor in (("input", x), ("weight", weight), ("bias", bias)):
+def require_residual(residual: Any) -> None:
+    if residual is None:
+        raise _wrong_type("residual", "Tensor", residual)
+
+
+def check_tensors(x: Any, residual: Any, weight: Any, bias: Any) -> None:
+    for name, tensor in (("input", x), ("residual", residual), ("weight", weight), ("bias", bias)):
         if tensor is not None or name == "input":
             if not isinstance(tensor, Tensor):
                 raise _wrong_type(name, "Tensor", tensor)
@@ -36,10 +43,10 @@ def as_shape(normalized_shape: Any) -> tuple[int, ...]:
     return tuple(normalized_shape)
 
 
-def as_eps(eps: Any) -> float:
-    if not isinstance(eps, (float, Real, torch.SymFloat, Tensor)):
-        raise _wrong_type("eps", "float", eps)
-    return float(eps)
+def as_float(name: str, number: Any) -> float:
+    if not isinstance(number, (float, Real, torch.SymFloat, Tensor)):
+        raise _wrong_type(name, "float", number)
+    return float(number)
 
 
 def check(
@@ -47,6 +54,7 @@ def check(
     normalized_shape: tuple[int, ...],
     weight: Signature | None,
     bias: Signature | None,
+    centred: bool,
     autocast: bool,
 ) -> torch.dtype:
     """Raises unless the shapes, devices and dtypes fit together. Returns the dtype of y."""
@@ -57,12 +65,29 @@ def check(
         if parameter is not None:
             _check_parameter(name, parameter, normalized_shape, device)
             parameter_dtypes.append(parameter[1])
+    if not centred and len(shape) < len(normalized_shape):
+        raise ValueError(
+            f"Input tensor must have at least {len(normalized_shape)} dimensions, but got {len(shape)}"
+        )
     if tuple(shape)[-len(normalized_shape) :] != normalized_shape:
         raise RuntimeError(
             f"Given normalized_shape={list(normalized_shape)}, expected input with shape "
             f"[*, {', '.join(map(str, normalized_shape))}], but got input of size{list(shape)}"
         )
-    return _output_dtype(dtype, parameter_dtypes, autocast and device.type == "cuda")
+    return _output_dtype(dtype, parameter_dtypes, centred, autocast and device.type == "cuda")
+
+
+def check_residual(x: Signature, residual: Signature, fp32_sum: bool) -> torch.dtype:
+    """Raises unless it can be added to x with no broadcasting. Returns the dtype of the sum."""
+    shape, dtype, device = residual
+    if tuple(shape) != tuple(x[0]):
+        raise RuntimeError(
+            f"Expected residual to be of same shape as input, but got residual of shape {list(shape)} "
+            f"and input of shape {list(x[0])}"
+        )
+    _check_device("residual", device, x[2])
+    _check_dtype(dtype)
+    return torch.float32 if fp32_sum or dtype != x[1] else dtype
 
 
 def _check_normalized_shape(normalized_shape: tuple[int, ...]) -> None:
@@ -85,6 +110,10 @@ def _check_parameter(
             f"Expected {name} to be of same shape as normalized_shape, but got {name} of shape "
             f"{list(shape)} and normalized_shape = {list(normalized_shape)}"
         )
+    _check_device(name, device, input_device)
+
+
+def _check_device(name: str, device: torch.device, input_device: torch.device) -> None:
     if device != input_device:
         raise RuntimeError(
             f"Expected all tensors to be on the same device, but got {name} on {device} "
@@ -92,9 +121,19 @@ def _check_parameter(
         )
 
 
-def _output_dtype(dtype: torch.dtype, parameter_dtypes: list[torch.dtype], autocast: bool) -> torch.dtype:
+def _check_dtype(dtype: torch.dtype) -> None:
     if dtype not in DTYPES:
         raise NotImplementedError(f"triton_layernorm is not implemented for {dtype}: use one of {DTYPES}")
+
+
+def _output_dtype(
+    dtype: torch.dtype, parameter_dtypes: list[torch.dtype], centred: bool, autocast: bool
+) -> torch.dtype:
+    _check_dtype(dtype)
+    if not centred:  # torch's RMSNorm takes a weight of any dtype
+        for other in parameter_dtypes:
+            _check_dtype(other)
+        return torch.float32 if autocast and AUTOCAST_WIDENS_RMS_NORM else dtype
     # CUDA's autocast runs LayerNorm in fp32. The kernels widen what they load, so nothing need be cast first.
     if autocast and all(other in DTYPES for other in parameter_dtypes):
         return torch.float32

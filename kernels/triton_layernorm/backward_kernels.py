@@ -3,6 +3,9 @@
 With g = dy * weight:  dx = (g - mean(g) - xhat * mean(g * xhat)) * rstd,  dw = sum(dy * xhat),  db = sum(dy).
 The means run along a row. The sums run down a column: each group of programs keeps its share of them in
 registers, and `layer_norm_finish` adds up the shares, which are fp32 `[groups, 2, WIDTH]`.
+
+RMSNorm has no mean(g). After a fused add, X is the sum, and the sum's own gradient DSum is added to dx. That
+is the residual's gradient too, which needs a tensor of its own, DResidual, only if its dtype is another.
 """
 
 # Tuples here grow in loops that Triton unrolls, and it allows no annotation that would tell mypy so.
@@ -12,10 +15,12 @@ import triton
 import triton.language as tl
 
 from triton_layernorm.mailbox_kernels import collect, post, request
+from triton_layernorm.statistics_kernels import load_statistics, normalise
 from triton_layernorm.tile_kernels import (
     in_row,
     load_parameter,
     load_tile,
+    skip_gaps,
     store_chunk,
     sum_both,
     tile_count,
@@ -35,27 +40,20 @@ def zero_tile(ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, TYP
 
 
 @triton.jit
-def load_weight(Weight, lanes, lead, WIDTH: tl.constexpr, ROWS: tl.constexpr):
+def load_weight(Weight, lanes, lead, WIDTH: tl.constexpr, ROWS: tl.constexpr, OFFSET: tl.constexpr):
     chunks = ()
     for i in tl.static_range(len(lanes)):
-        chunks = chunks + (1.0 if Weight is None else load_parameter(Weight, lanes[i], lead, WIDTH, ROWS),)
+        chunks = chunks + (
+            1.0 if Weight is None else load_parameter(Weight, lanes[i], lead, WIDTH, ROWS, OFFSET),
+        )
     return chunks
 
 
 @triton.jit
-def load_statistics(Statistics, row, rows):
-    pivot = tl.load(Statistics + row, mask=row < rows, other=0.0)
-    rstd = tl.load(Statistics + rows + row, mask=row < rows, other=0.0)
-    shift = tl.load(Statistics + rows + rows + row, mask=row < rows, other=0.0)
-    return pivot, rstd, shift
-
-
-@triton.jit
 def xhat_and_g(x, dy, weight, statistics):
-    pivot, rstd, shift = statistics
     xhat, g = (), ()
     for i in tl.static_range(len(x)):
-        xhat = xhat + (tl.fma(x[i] - pivot, rstd, shift),)
+        xhat = xhat + (normalise(x[i], statistics),)
         g = g + (dy[i] * weight[i],)
     return xhat, g
 
@@ -70,20 +68,28 @@ def accumulate(dw, db, xhat, dy):
 
 
 @triton.jit
-def row_sums(xhat, g):
-    """The sums of g and of g * xhat along the tile's rows."""
+def row_sums(xhat, g, CENTRED: tl.constexpr):
+    """The sums of g and of g * xhat along the tile's rows. RMSNorm gets zero for the first."""
     total, projection = g[0], g[0] * xhat[0]
     for i in tl.static_range(1, len(g)):
         total += g[i]
         projection = tl.fma(g[i], xhat[i], projection)
-    return sum_both(total, projection)
+    if CENTRED:
+        total, projection = sum_both(total, projection)
+    else:
+        projection = tl.sum(projection, 1)[:, None]
+        total = tl.zeros_like(projection)
+    return total, projection
 
 
 @triton.jit
 def input_gradient(xhat, g, statistics, sums, WIDTH: tl.constexpr):
-    _, rstd, _ = statistics
     total, projection = sums
-    return (g - tl.fma(xhat, projection * (1.0 / WIDTH), total * (1.0 / WIDTH))) * rstd
+    if len(statistics) == 3:
+        dx = (g - tl.fma(xhat, projection * (1.0 / WIDTH), total * (1.0 / WIDTH))) * statistics[1]
+    else:
+        dx = tl.fma(xhat, projection * (-1.0 / WIDTH), g) * statistics[0]
+    return dx
 
 
 @triton.jit
@@ -93,16 +99,23 @@ def store_share(Shares, group, half: tl.constexpr, share, lanes, lead, WIDTH: tl
         tl.store(start + (lanes[i] - lead), tl.sum(share[i], 0)[None, :], mask=in_row(lanes[i], lead, WIDTH))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "bundle", "row_gap", "bundle_gap"])
 def layer_norm_backward(
     DY,
+    DSum,
     X,
     Weight,
     Statistics,
     DX,
+    DResidual,
     Shares,
     rows: tl.int64,
+    bundle,
+    row_gap,
+    bundle_gap,
     WIDTH: tl.constexpr,
+    CENTRED: tl.constexpr,
+    OFFSET: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -118,21 +131,28 @@ def layer_norm_backward(
     group = tl.program_id(0)
     lead = tile_lead(group, WIDTH, ALIGN)
     lanes = tile_lanes(0, BLOCK, CHUNKS)
-    weight = load_weight(Weight, lanes, lead, WIDTH, ROWS)
+    weight = load_weight(Weight, lanes, lead, WIDTH, ROWS, OFFSET)
     dw, db = zero_tile(ROWS, BLOCK, CHUNKS), zero_tile(ROWS, BLOCK, CHUNKS)
 
     for tile in tl.range(group, tile_count(rows, ROWS, ALIGN), tl.num_programs(0), num_stages=STAGES):
         row = tile_rows(tile, ROWS, ALIGN)
-        x = widen(load_tile(X, row, rows, lanes, lead, WIDTH, ALIGN))
+        Source = skip_gaps(X, row, bundle, row_gap, bundle_gap)
+        x = widen(load_tile(Source, row, rows, lanes, lead, WIDTH, ALIGN))
         dy = widen(load_tile(DY, row, rows, lanes, lead, WIDTH, ALIGN))
-        statistics = load_statistics(Statistics, row, rows)
+        statistics = load_statistics(Statistics, row, rows, CENTRED)
         xhat, g = xhat_and_g(x, dy, weight, statistics)
         dw, db = accumulate(dw, db, xhat, dy)
         if DX is not None:
-            sums = row_sums(xhat, g)
+            sums = row_sums(xhat, g, CENTRED)
+            if DSum is not None:
+                dsum = load_tile(DSum, row, rows, lanes, lead, WIDTH, ALIGN)
             for i in tl.static_range(CHUNKS):
                 dx = input_gradient(xhat[i], g[i], statistics, sums, WIDTH)
+                if DSum is not None:
+                    dx += dsum[i].to(tl.float32)
                 store_chunk(DX, dx, row, row < rows, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
+                if DResidual is not None:
+                    store_chunk(DResidual, dx, row, row < rows, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
 
     if NEEDS_DW:
         store_share(Shares, group, 0, dw, lanes, lead, WIDTH)
@@ -167,17 +187,24 @@ def unpack(chunks, X_TYPE: tl.constexpr, DY_TYPE: tl.constexpr):
     return widen(x), widen(dy)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "bundle", "row_gap", "bundle_gap"])
 def layer_norm_backward_sliced(
     DY,
+    DSum,
     X,
     Weight,
     Statistics,
     DX,
+    DResidual,
     Shares,
     Mailbox,
     rows: tl.int64,
+    bundle,
+    row_gap,
+    bundle_gap,
     WIDTH: tl.constexpr,
+    CENTRED: tl.constexpr,
+    OFFSET: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNKS: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -200,32 +227,40 @@ def layer_norm_backward_sliced(
     groups = tl.num_programs(0) // SLICES
     lanes = tile_lanes(slice_index * (BLOCK * CHUNKS), BLOCK, CHUNKS)
     lead = tile_lead(group, WIDTH, ALIGN)
-    weight = load_weight(Weight, lanes, lead, WIDTH, 1)
+    weight = load_weight(Weight, lanes, lead, WIDTH, 1, OFFSET)
     dw, db = zero_tile(1, BLOCK, CHUNKS), zero_tile(1, BLOCK, CHUNKS)
     X_TYPE: tl.constexpr = X.dtype.element_ty
     DY_TYPE: tl.constexpr = DY.dtype.element_ty
     held = pack(zero_tile(1, BLOCK, CHUNKS, X_TYPE), zero_tile(1, BLOCK, CHUNKS, DY_TYPE))
-    held_statistics = zero_tile(1, 1, 3)
+    held_statistics = zero_tile(1, 1, 3 if CENTRED else 1)
 
     for step in tl.range(group, rows + groups, groups, num_stages=STAGES):
         row = tile_rows(step, 1, ALIGN)
-        x = load_tile(X, row, rows, lanes, lead, WIDTH, ALIGN)
+        x = load_tile(skip_gaps(X, row, bundle, row_gap, bundle_gap), row, rows, lanes, lead, WIDTH, ALIGN)
         dy = load_tile(DY, row, rows, lanes, lead, WIDTH, ALIGN)
-        statistics = load_statistics(Statistics, row, rows)
+        statistics = load_statistics(Statistics, row, rows, CENTRED)
         if COLLECT:
             # The first step holds no row yet. It reads its own row's sums, and stores nothing.
-            requested = request(Mailbox, tl.maximum(step - groups, group), SLICES, SLOTS, CONCURRENT)
+            held_step = tl.maximum(step - groups, group)
+            requested = request(Mailbox, held_step, SLICES, SLOTS, CONCURRENT)
         xhat, g = xhat_and_g(widen(x), widen(dy), weight, statistics)
         dw, db = accumulate(dw, db, xhat, widen(dy))
         if POST:
-            post(Mailbox, step, slice_index, row_sums(xhat, g), SLICES, CONCURRENT)
+            post(Mailbox, step, slice_index, row_sums(xhat, g, CENTRED), SLICES, CONCURRENT)
         if COLLECT:
             sums = collect(requested, SLICES, CONCURRENT)
             held_x, held_dy = unpack(held, X_TYPE, DY_TYPE)
             xhat, g = xhat_and_g(held_x, held_dy, weight, held_statistics)
+            if DSum is not None:
+                dsum = load_tile(DSum, tile_rows(held_step, 1, ALIGN), rows, lanes, lead, WIDTH, ALIGN)
             for i in tl.static_range(CHUNKS):
                 dx = input_gradient(xhat[i], g[i], held_statistics, sums, WIDTH)
-                store_chunk(DX, dx, row - groups, row >= groups, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
+                if DSum is not None:
+                    dx += dsum[i].to(tl.float32)
+                held_row, exists = row - groups, row >= groups
+                store_chunk(DX, dx, held_row, exists, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
+                if DResidual is not None:
+                    store_chunk(DResidual, dx, held_row, exists, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
             held, held_statistics = pack(x, dy), statistics
 
     if NEEDS_DW:

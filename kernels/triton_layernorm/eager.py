@@ -1,4 +1,4 @@
-"""The route around torch's dispatcher, which costs more than a small LayerNorm does."""
+"""The route around torch's dispatcher, which costs more than a small norm does."""
 
 from typing import Any
 
@@ -12,16 +12,21 @@ from triton_layernorm import ops
 from triton_layernorm.passes import Passes
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# `jacobian(vectorize=True)` and `is_grads_batched` wrap gradients this way, with no functorch transform.
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
-def is_plain(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> bool:
+def is_plain(
+    x: Tensor, other: Tensor | None, weight: Tensor | None = None, bias: Tensor | None = None
+) -> bool:
     """Whether the tensors hold real memory and nothing is tracing, so that the operators may be skipped."""
     return (
         not is_dynamo_compiling()
         and type(x) in _PLAIN_TYPES
+        and (other is None or (type(other) in _PLAIN_TYPES and not (other.is_nested or _is_batched(other))))
         and (weight is None or type(weight) in _PLAIN_TYPES)
         and (bias is None or type(bias) in _PLAIN_TYPES)
-        and not (x.is_meta or x.is_nested)
+        and not (x.is_meta or x.is_nested or _is_batched(x))
         and not (_len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing())
         and forward_ad._current_level < 0
     )
@@ -30,21 +35,39 @@ def is_plain(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None
 class TritonLayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, passes: Passes
-    ) -> Tensor:
-        y, statistics = passes.forward(x, weight, bias, eps, True)
-        ctx.save_for_backward(x, weight, statistics)
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        passes: Passes,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        y, total, statistics = passes.forward(x, residual, weight, bias, eps, True)
+        ctx.save_for_backward(x if total is None else total, weight, statistics)
         ctx.passes = passes
-        return y
+        return y if total is None else (y, total)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        passes, needs = ctx.passes, ctx.needs_input_grad[:3]
+    def backward(ctx: Any, dy: Tensor, dsum: Tensor | None = None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        needs_dx, needs_dresidual, needs_dw, needs_db, _, _ = ctx.needs_input_grad
+        needs = needs_dx or needs_dresidual, needs_dw, needs_db
+        passes, (x, weight, statistics) = ctx.passes, ctx.saved_tensors
         # Under `create_graph` the operator must run, so that differentiating its results raises.
-        if torch.is_grad_enabled() or not is_plain(dy):
-            shape, bias_dtype = passes.normalized_shape, passes.layout.bias
-            return *ops.traceable_gradients(dy, ctx.saved_tensors, shape, bias_dtype, needs), None, None
-        return *passes.backward(dy, *ctx.saved_tensors, needs), None, None
+        if torch.is_grad_enabled() or not is_plain(dy, dsum):
+            layout = passes.layout
+            norm = (
+                passes.normalized_shape,
+                layout.centred,
+                layout.offset,
+                layout.x,
+                layout.residual,
+                layout.bias,
+            )
+            dx, dresidual, dw, db = ops.traceable_gradients(dy, dsum, (x, weight, statistics), norm, needs)
+        else:
+            dx, dresidual, dw, db = passes.backward(dy, dsum, x, weight, statistics, needs)
+        return dx, dx if needs_dresidual and dresidual is None else dresidual, dw, db, None, None
 
 
 # `Function.apply` is Python that looks for functorch, which `is_plain` has ruled out, and then calls this.

@@ -1,8 +1,6 @@
-"""y = xhat * weight + bias, where xhat = (x - pivot) * rstd + shift.
+"""y = xhat * (weight + OFFSET) + bias, with xhat as in `statistics_kernels.py`.
 
-The pivot is a first estimate of the row's mean. When the mean is large beside the spread, even its rounding
-error would swamp the result, so the deviations from it are summed too, and `shift` takes out what is left.
-The three statistics are saved as fp32 `[3, rows]`.
+With a Residual, x + residual is rounded to the dtype of Sum, stored there, and normalised in place of x.
 """
 
 # Tuples here grow in loops that Triton unrolls, and it allows no annotation that would tell mypy so.
@@ -11,13 +9,20 @@ The three statistics are saved as fp32 `[3, rows]`.
 import triton
 import triton.language as tl
 
+from triton_layernorm.statistics_kernels import (
+    centred_statistics,
+    normalise,
+    standardise,
+    store_statistics,
+    uncentred_statistics,
+)
 from triton_layernorm.tile_kernels import (
     in_row,
     load_chunk,
     load_parameter,
     load_tile,
+    skip_gaps,
     store_chunk,
-    sum_both,
     tile_lanes,
     tile_lead,
     tile_rows,
@@ -26,48 +31,58 @@ from triton_layernorm.tile_kernels import (
 
 
 @triton.jit
-def scale_and_shift(deviations, squares, eps, WIDTH: tl.constexpr):
-    """rstd and shift, from each lane's sum of deviations and sum of their squares."""
-    total, squares = sum_both(deviations, squares)
-    residue = total * (1.0 / WIDTH)
-    # `/` and `tl.rsqrt` are approximate, and their error would be shared by the whole row.
-    variance = tl.div_rn(tl.fma(-residue, total, squares), WIDTH * 1.0)
-    variance = tl.where(variance < 0.0, 0.0, variance)
-    rstd = tl.div_rn(1.0, tl.sqrt_rn(variance + tl.cast(eps, tl.float32)))
-    return rstd, -residue * rstd
-
-
-@triton.jit
-def affine(xhat, Weight, Bias, lane, lead, WIDTH: tl.constexpr):
+def affine(xhat, Weight, Bias, lane, lead, WIDTH: tl.constexpr, OFFSET: tl.constexpr):
     ROWS: tl.constexpr = xhat.shape[0]
     if Weight is not None and Bias is not None:
-        weight = load_parameter(Weight, lane, lead, WIDTH, ROWS)
-        xhat = tl.fma(xhat, weight, load_parameter(Bias, lane, lead, WIDTH, ROWS))
+        weight = load_parameter(Weight, lane, lead, WIDTH, ROWS, OFFSET)
+        xhat = tl.fma(xhat, weight, load_parameter(Bias, lane, lead, WIDTH, ROWS, 0.0))
     elif Weight is not None:
-        xhat *= load_parameter(Weight, lane, lead, WIDTH, ROWS)
+        xhat *= load_parameter(Weight, lane, lead, WIDTH, ROWS, OFFSET)
     elif Bias is not None:
-        xhat += load_parameter(Bias, lane, lead, WIDTH, ROWS)
+        xhat += load_parameter(Bias, lane, lead, WIDTH, ROWS, 0.0)
     return xhat
 
 
 @triton.jit
-def store_statistics(Statistics, row, rows, pivot, rstd, shift):
-    if Statistics is not None:
-        tl.store(Statistics + row, pivot, mask=row < rows)
-        tl.store(Statistics + rows + row, rstd, mask=row < rows)
-        tl.store(Statistics + rows + rows + row, shift, mask=row < rows)
+def rounded_sum(x, residual, Sum):
+    return (x.to(tl.float32) + residual.to(tl.float32)).to(Sum.dtype.element_ty)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def centre(x, lanes, lead, eps, WIDTH: tl.constexpr):
+    """A tile's deviations from its rows' pivots, and their statistics."""
+    total = x[0]
+    for i in tl.static_range(1, len(x)):
+        total += x[i]
+    pivot = tl.sum(total, 1)[:, None] * (1.0 / WIDTH)
+
+    deviations = ()
+    for i in tl.static_range(len(x)):
+        deviations = deviations + (tl.where(in_row(lanes[i], lead, WIDTH), x[i] - pivot, 0.0),)
+    total, squares = deviations[0], deviations[0] * deviations[0]
+    for i in tl.static_range(1, len(x)):
+        total += deviations[i]
+        squares = tl.fma(deviations[i], deviations[i], squares)
+    return deviations, centred_statistics(pivot, total, squares, eps, WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows", "bundle", "row_gap", "bundle_gap"])
 def layer_norm_forward(
     X,
+    Residual,
     Weight,
     Bias,
     Y,
+    Sum,
     Statistics,
     rows: tl.int64,
     eps: tl.float32,
+    bundle,
+    row_gap,
+    bundle_gap,
     WIDTH: tl.constexpr,
+    CENTRED: tl.constexpr,
+    OFFSET: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -77,38 +92,62 @@ def layer_norm_forward(
     row = tile_rows(tl.program_id(0), ROWS, ALIGN)
     lead = tile_lead(tl.program_id(0), WIDTH, ALIGN)
     lanes = tile_lanes(0, BLOCK, CHUNKS)
-    x = widen(load_tile(X, row, rows, lanes, lead, WIDTH, ALIGN))
+    x = load_tile(skip_gaps(X, row, bundle, row_gap, bundle_gap), row, rows, lanes, lead, WIDTH, ALIGN)
+    if Residual is not None:
+        residual = load_tile(Residual, row, rows, lanes, lead, WIDTH, ALIGN)
+        sums = ()
+        for i in tl.static_range(CHUNKS):
+            sums = sums + (rounded_sum(x[i], residual[i], Sum),)
+            store_chunk(Sum, sums[i], row, row < rows, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
+        x = sums
+    x = widen(x)
 
-    total = x[0]
-    for i in tl.static_range(1, CHUNKS):
-        total += x[i]
-    pivot = tl.sum(total, 1)[:, None] * (1.0 / WIDTH)
+    if CENTRED:
+        x, statistics = centre(x, lanes, lead, eps, WIDTH)
+    else:
+        squares = x[0] * x[0]
+        for i in tl.static_range(1, CHUNKS):
+            squares = tl.fma(x[i], x[i], squares)
+        statistics = uncentred_statistics(squares, eps, WIDTH)
 
-    deviations = ()
     for i in tl.static_range(CHUNKS):
-        deviations = deviations + (tl.where(in_row(lanes[i], lead, WIDTH), x[i] - pivot, 0.0),)
-    total, squares = deviations[0], deviations[0] * deviations[0]
-    for i in tl.static_range(1, CHUNKS):
-        total += deviations[i]
-        squares = tl.fma(deviations[i], deviations[i], squares)
-    rstd, shift = scale_and_shift(total, squares, eps, WIDTH)
-
-    for i in tl.static_range(CHUNKS):
-        y = affine(tl.fma(deviations[i], rstd, shift), Weight, Bias, lanes[i], lead, WIDTH)
+        y = affine(standardise(x[i], statistics), Weight, Bias, lanes[i], lead, WIDTH, OFFSET)
         store_chunk(Y, y, row, row < rows, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
-    store_statistics(Statistics, row, rows, pivot, rstd, shift)
+    store_statistics(Statistics, row, rows, statistics)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def first_reading(
+    X, Residual, Sum, row, rows, lane, lead, WIDTH: tl.constexpr, ALIGN: tl.constexpr, EVICTION: tl.constexpr
+):
+    """A chunk of what is normalised, in fp32. EVICTION is for the tensor that the second reading uses."""
+    if Residual is None:
+        x = load_chunk(X, row, rows, lane, lead, WIDTH, ALIGN, EVICTION=EVICTION)
+    else:
+        x = load_chunk(X, row, rows, lane, lead, WIDTH, ALIGN, EVICTION="evict_first")
+        residual = load_chunk(Residual, row, rows, lane, lead, WIDTH, ALIGN, EVICTION="evict_first")
+        x = rounded_sum(x, residual, Sum)
+        store_chunk(Sum, x, row, row < rows, lane, lead, WIDTH, ALIGN, EVICTION=EVICTION)
+    return x.to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["rows", "bundle", "row_gap", "bundle_gap"])
 def layer_norm_forward_streamed(
     X,
+    Residual,
     Weight,
     Bias,
     Y,
+    Sum,
     Statistics,
     rows: tl.int64,
     eps: tl.float32,
+    bundle,
+    row_gap,
+    bundle_gap,
     WIDTH: tl.constexpr,
+    CENTRED: tl.constexpr,
+    OFFSET: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNKS: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -125,29 +164,41 @@ def layer_norm_forward_streamed(
     lead = tile_lead(tl.program_id(0), WIDTH, ALIGN)
     index = tl.arange(0, BLOCK)[None, :]
     first = index // RUN * (RUN * CHUNKS) + index % RUN
+    Source = skip_gaps(X, row, bundle, row_gap, bundle_gap)
 
-    sample = load_chunk(X, row, rows, first, lead, WIDTH, ALIGN, EVICTION="" if HOLD_FIRST else "evict_last")
-    sample = sample.to(tl.float32)
-    end = lead + WIDTH
-    sampled = end // (RUN * CHUNKS) * RUN + tl.minimum(end % (RUN * CHUNKS), RUN) - lead
-    pivot = tl.sum(sample, 1)[:, None] / sampled
-    total = tl.where(in_row(first, lead, WIDTH), sample - pivot, 0.0)
-    squares = total * total
+    sample = first_reading(
+        Source, Residual, Sum, row, rows, first, lead, WIDTH, ALIGN, "" if HOLD_FIRST else "evict_last"
+    )
+    if CENTRED:
+        end = lead + WIDTH
+        sampled = end // (RUN * CHUNKS) * RUN + tl.minimum(end % (RUN * CHUNKS), RUN) - lead
+        pivot = tl.sum(sample, 1)[:, None] / sampled
+        total = tl.where(in_row(first, lead, WIDTH), sample - pivot, 0.0)
+        squares = total * total
+    else:
+        squares = sample * sample
     for i in tl.range(1, CHUNKS, loop_unroll_factor=3):
         lane = first + i * RUN
-        x = load_chunk(X, row, rows, lane, lead, WIDTH, ALIGN, EVICTION="evict_last").to(tl.float32)
-        deviation = tl.where(lane < end, x - pivot, 0.0)
-        total += deviation
-        squares = tl.fma(deviation, deviation, squares)
-    rstd, shift = scale_and_shift(total, squares, eps, WIDTH)
+        x = first_reading(Source, Residual, Sum, row, rows, lane, lead, WIDTH, ALIGN, "evict_last")
+        if CENTRED:
+            x = tl.where(lane < end, x - pivot, 0.0)
+            total += x
+        squares = tl.fma(x, x, squares)
+    if CENTRED:
+        statistics = centred_statistics(pivot, total, squares, eps, WIDTH)
+    else:
+        statistics = uncentred_statistics(squares, eps, WIDTH)
 
+    if Residual is not None:
+        Source = Sum
+        tl.debug_barrier()  # a thread may read what another has stored
     # Backwards, since the chunk read last is the likeliest to be in a cache still.
     for i in range(CHUNKS - 1 if HOLD_FIRST else CHUNKS):
         lane = first + (CHUNKS - 1 - i) * RUN
-        x = load_chunk(X, row, rows, lane, lead, WIDTH, ALIGN, EVICTION="evict_first").to(tl.float32)
-        y = affine(tl.fma(x - pivot, rstd, shift), Weight, Bias, lane, lead, WIDTH)
+        x = load_chunk(Source, row, rows, lane, lead, WIDTH, ALIGN, EVICTION="evict_first").to(tl.float32)
+        y = affine(normalise(x, statistics), Weight, Bias, lane, lead, WIDTH, OFFSET)
         store_chunk(Y, y, row, row < rows, lane, lead, WIDTH, ALIGN, EVICTION="evict_first")
     if HOLD_FIRST:
-        y = affine(tl.fma(sample - pivot, rstd, shift), Weight, Bias, first, lead, WIDTH)
+        y = affine(normalise(sample, statistics), Weight, Bias, first, lead, WIDTH, OFFSET)
         store_chunk(Y, y, row, row < rows, first, lead, WIDTH, ALIGN, EVICTION="evict_first")
-    store_statistics(Statistics, row, rows, pivot, rstd, shift)
+    store_statistics(Statistics, row, rows, statistics)

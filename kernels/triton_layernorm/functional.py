@@ -1,13 +1,15 @@
-"""The functional form, which takes the cheapest route that is correct."""
+"""The functional forms, which take the cheapest route that is correct."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from triton_layernorm import arguments, eager, ops
-from triton_layernorm.arguments import signature
+from triton_layernorm import arguments, eager, ops, sharded
 from triton_layernorm.passes import passes_for
+
+RMS_EPS = torch.finfo(torch.float32).eps  # torch's default, for 16-bit inputs too
 
 
 def layer_norm(
@@ -22,28 +24,111 @@ def layer_norm(
     The weight and bias have the input's dtype, or are both fp32. The result and its gradients have the same
     bits from run to run, eager or compiled.
     """
-    if type(normalized_shape) is not tuple:
-        normalized_shape = arguments.as_shape(normalized_shape)
+    return _norm(input, None, normalized_shape, weight, bias, eps, True, 0.0, False)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    weight_offset: float = 0.0,
+) -> Tensor:
+    """`torch.nn.functional.rms_norm`, with the guarantees of `layer_norm`.
+
+    It scales by `weight + weight_offset`, in fp32, and rounds once. Gemma's offset is 1.
+    """
+    eps = RMS_EPS if eps is None else eps
+    return _norm(input, None, normalized_shape, weight, None, eps, False, weight_offset, False)
+
+
+def add_layer_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    fp32_sum: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The `layer_norm` of `input + residual`, and that sum, from one kernel.
+
+    The sum has the dtype that torch would give it, or fp32 with `fp32_sum`. It is normalised as it is
+    returned, after rounding. The normalised result has the dtype that `layer_norm(input)` would have.
+    """
+    arguments.require_residual(residual)
+    return _norm(input, residual, normalized_shape, weight, bias, eps, True, 0.0, fp32_sum)
+
+
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    weight_offset: float = 0.0,
+    fp32_sum: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The `rms_norm` of `input + residual`, and that sum, as in `add_layer_norm`."""
+    arguments.require_residual(residual)
+    eps = RMS_EPS if eps is None else eps
+    return _norm(input, residual, normalized_shape, weight, None, eps, False, weight_offset, fp32_sum)
+
+
+def _norm(
+    x: Tensor,
+    residual: Tensor | None,
+    shape: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centred: bool,
+    offset: float,
+    fp32_sum: bool,
+) -> Any:
+    """y, or with a residual, y and the sum."""
+    if type(shape) is not tuple:
+        shape = arguments.as_shape(shape)
     if type(eps) is not float:
-        eps = arguments.as_eps(eps)
+        eps = arguments.as_float("eps", eps)
+    if type(offset) is not float:
+        offset = arguments.as_float("weight_offset", offset)
     autocast = torch.is_autocast_enabled("cuda")
 
-    if not eager.is_plain(input, weight, bias):
-        arguments.check_tensors(input, weight, bias)
-        arguments.refuse_tangents(input, weight, bias)
-        return ops.forward_op(input, normalized_shape, weight, bias, eps, autocast)[0]
+    if not eager.is_plain(x, residual, weight, bias):
+        results = _by_operator((x, residual, shape, weight, bias), (eps, centred, offset, fp32_sum, autocast))
+        return results[0] if residual is None else results
 
     passes = passes_for(
-        signature(input),
-        normalized_shape,
-        None if weight is None else signature(weight),
-        None if bias is None else signature(bias),
+        (x.shape, x.dtype, x.device),
+        None if residual is None else (residual.shape, residual.dtype, residual.device),
+        shape,
+        None if weight is None else (weight.shape, weight.dtype, weight.device),
+        None if bias is None else (bias.shape, bias.dtype, bias.device),
+        centred,
+        offset,
+        fp32_sum,
         autocast,
     )
     if torch.is_grad_enabled() and (
-        input.requires_grad
+        x.requires_grad
+        or (residual is not None and residual.requires_grad)
         or (weight is not None and weight.requires_grad)
         or (bias is not None and bias.requires_grad)
     ):
-        return eager.apply(input, weight, bias, eps, passes)
-    return passes.forward(input, weight, bias, eps, False)[0]
+        return eager.apply(x, residual, weight, bias, eps, passes)
+    y, total, _ = passes.forward(x, residual, weight, bias, eps, False)
+    return y if total is None else (y, total)
+
+
+def _by_operator(operands: tuple[Any, ...], settings: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    x, residual, _, weight, bias = operands
+    arguments.check_tensors(x, residual, weight, bias)
+    if sharded.is_sharded(x, residual, weight, bias):
+        return sharded.on_local_rows(lambda *local: _by_operator(local, settings), *operands)
+    arguments.refuse_tangents(x, residual, weight, bias)
+    y, total, _ = ops.forward_op(*operands, *settings)
+    return (y,) if residual is None else (y, total)

@@ -44,7 +44,7 @@ def _triton_device_type() -> str | None:
         return None
 
 
-def _relauncher(compiled: Any, gpu: int, constants: tuple[int, ...]) -> Relaunch:
+def _relauncher(compiled: Any, gpu: int, constants: tuple[float, ...]) -> Relaunch:
     """A function that launches a compiled kernel on the current stream."""
     if not _KNOWS_C_LAUNCHER or compiled.run.global_scratch_size or compiled.run.profile_scratch_size:
         return lambda programs, arguments: compiled[(programs, 1, 1)](*arguments, *constants)
@@ -77,13 +77,15 @@ class Launcher:
 
     `kernel[grid](...)` works out the specialisation on every call, which takes longer than a small LayerNorm
     does. After the first call this goes straight to the compiled kernel, so the caller must keep what Triton
-    specialises on the same: each tensor's dtype, which of them are None, and 16-byte alignment.
+    specialises on the same: each argument's type, which of them are None, and 16-byte alignment.
 
     That shortcut is for NVIDIA only. On AMD, Triton also specialises on whether each tensor's storage is
     under 2 GiB, and a kernel that was built for a small one would truncate the offsets into a large one.
     """
 
-    def __init__(self, kernel: Any, device: torch.device, constants: dict[str, int], **options: Any) -> None:
+    def __init__(
+        self, kernel: Any, device: torch.device, constants: dict[str, float], **options: Any
+    ) -> None:
         self._kernel = kernel
         self._gpu = device.index if hardware_of(device).nvidia else None
         self._constants = tuple(constants[name] for name in kernel.arg_names if name in constants)
@@ -92,7 +94,7 @@ class Launcher:
         self._options = {"enable_fp_fusion": False, **options}
         self._relaunch: Relaunch | None = None
 
-    def __call__(self, programs: int, tensors: tuple[Tensor | None, ...], *scalars: float) -> None:
+    def __call__(self, programs: int, tensors: tuple[Tensor | None, ...], *scalars: float | None) -> None:
         # Profilers watch launches through this hook: a function in Triton 3.4, and a chain of them later.
         hook = knobs.runtime.launch_enter_hook
         if self._relaunch is None or getattr(hook, "calls", hook):

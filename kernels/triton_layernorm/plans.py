@@ -21,7 +21,7 @@ from triton_layernorm.tuning import Tiling
 
 
 class Layout(NamedTuple):
-    """All that the kernels are specialised on. An absent weight or bias has None for its dtype."""
+    """All that the kernels are specialised on. An absent tensor has None for its dtype."""
 
     device: torch.device
     width: int
@@ -29,16 +29,21 @@ class Layout(NamedTuple):
     weight: torch.dtype | None
     bias: torch.dtype | None
     y: torch.dtype
+    residual: torch.dtype | None = None
+    sum: torch.dtype | None = None
+    centred: bool = True  # LayerNorm, or else RMSNorm
+    offset: float = 0.0  # added to the weight
 
 
-def kernel_constants(width: int, tiling: Tiling, **flags: bool) -> dict[str, int]:
+def _constants(layout: Layout, tiling: Tiling, **flags: bool) -> dict[str, float]:
     """A value for every constexpr argument that any of the kernels has."""
-    constants = {name.upper(): value for name, value in (asdict(tiling) | flags).items()}
-    return constants | {"WIDTH": width, "SLOTS": next_power_of_2(tiling.slices)}
+    norm = {"width": layout.width, "centred": layout.centred, "offset": layout.offset}
+    values = norm | asdict(tiling) | flags | {"slots": next_power_of_2(tiling.slices)}
+    return {name.upper(): value for name, value in values.items()}
 
 
 def _launcher(kernel: Any, layout: Layout, tiling: Tiling, **flags: bool) -> Launcher:
-    constants = kernel_constants(layout.width, tiling, **flags)
+    constants = _constants(layout, tiling, **flags)
     # Programs may wait for each other only if all run at once. A cooperative launch does so or is refused.
     waits = flags.get("post") and flags.get("collect")
     options = {"launch_cooperative_grid": True} if waits else {}
@@ -50,18 +55,30 @@ def _tile_count(rows: int, tiling: Tiling) -> int:
     return -(-rows // (tiling.rows * tiling.align)) * tiling.align
 
 
+def _widest(*dtypes: torch.dtype | None) -> int:
+    return max(dtype.itemsize for dtype in dtypes if dtype is not None)
+
+
+def forward_tiling(layout: Layout) -> Tiling:
+    normalised = _widest(layout.x, layout.sum)
+    widest = _widest(layout.x, layout.sum, layout.weight, layout.bias, layout.y)
+    return tuning.forward_tiling(layout.width, normalised, widest, hardware_of(layout.device))
+
+
+def backward_tiling(layout: Layout) -> Tiling:
+    tensors = 2 if layout.sum is None else 3
+    return tuning.backward_tiling(
+        layout.width, _widest(layout.y, layout.sum), hardware_of(layout.device), tensors
+    )
+
+
 class ForwardPlan:
     """One launch, with a program for each tile."""
 
-    def __init__(self, layout: Layout) -> None:
-        dtypes = (layout.x, layout.weight, layout.bias, layout.y)
-        widest = max(dtype.itemsize for dtype in dtypes if dtype is not None)
-        self._tiling = tuning.forward_tiling(
-            layout.width, layout.x.itemsize, widest, hardware_of(layout.device)
-        )
+    def __init__(self, layout: Layout, has_gaps: bool, keeps_statistics: bool) -> None:
+        self._tiling = forward_tiling(layout)
         kernel = layer_norm_forward_streamed if self._tiling.run else layer_norm_forward
         self.launch = _launcher(kernel, layout, self._tiling)
-        self.launch_without_statistics = _launcher(kernel, layout, self._tiling)
 
     def programs(self, rows: int) -> int:
         return rows if self._tiling.run else _tile_count(rows, self._tiling)
@@ -70,9 +87,11 @@ class ForwardPlan:
 class BackwardPlan:
     """A bounded number of groups that `walk` down the rows, then a launch to `finish` dw and db."""
 
-    def __init__(self, layout: Layout, needs_dx: bool, needs_dw: bool, needs_db: bool) -> None:
+    def __init__(
+        self, layout: Layout, has_gaps: bool, needs_dx: bool, needs_dw: bool, needs_db: bool
+    ) -> None:
         hardware = hardware_of(layout.device)
-        self._tiling = tiling = tuning.backward_tiling(layout.width, layout.y.itemsize, hardware)
+        self._tiling = tiling = backward_tiling(layout)
         resident = round(hardware.processors * tiling.programs_per_processor)
         self._most_groups = max(1, resident // (tiling.slices * tiling.align)) * tiling.align
         self.walk: Launcher | SlicedWalk
@@ -102,25 +121,26 @@ class SlicedWalk:
         )
         self._collect = _launcher(kernel, layout, tiling, post=False, collect=needs_dx, **needs)
 
-    def __call__(self, groups: int, tensors: tuple[Tensor | None, ...], rows: int) -> None:
+    def __call__(self, groups: int, tensors: tuple[Tensor | None, ...], rows: int, *gaps: int | None) -> None:
         programs = groups * self._slices
         if not self._needs_dx:
-            self._collect(programs, (*tensors, None), rows)
+            self._collect(programs, (*tensors, None), rows, *gaps)
             return
         # Each group takes one step beyond the last row, and posts there too.
         words = (rows + groups) * self._slices
         tensors = (*tensors, torch.full((words,), EMPTY.value, dtype=torch.int64, device=self._device))
         if self._may_wait and cooperation.is_allowed():
             try:
-                self._post_and_collect(programs, tensors, rows)
+                self._post_and_collect(programs, tensors, rows, *gaps)
                 return
             except RuntimeError as error:
                 if "cooperative launch" not in str(error):
                     raise
                 self._may_wait = False  # this process has only part of the GPU
-        self._post(programs, tensors, rows)
-        self._collect(programs, tensors, rows)
+        self._post(programs, tensors, rows, *gaps)
+        self._collect(programs, tensors, rows, *gaps)
 
 
+# A Launcher serves one specialisation, so all that turns an argument into None is in these keys, used or not.
 forward_plan = cache(ForwardPlan)
 backward_plan = cache(BackwardPlan)

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 EVICT_NORMALLY = tl.constexpr("")
+GAP_UNIT = tl.constexpr(8)  # elements: at least a vector of any dtype
 
 
 @triton.jit
@@ -46,6 +47,15 @@ def tile_lanes(first, BLOCK: tl.constexpr, CHUNKS: tl.constexpr):
 @triton.jit
 def in_row(lane, lead, WIDTH: tl.constexpr):
     return (lane >= lead) & (lane < lead + WIDTH)
+
+
+@triton.jit
+def skip_gaps(tensor, row, bundle, row_gap, bundle_gap):
+    """Where the tensor would start if it were contiguous and had this row where it is. See `strides.py`."""
+    if bundle is not None:
+        bundles_before = (row.to(tl.int32) // bundle).to(tl.int64)  # a 64-bit division is slow
+        tensor = tensor + (row * row_gap + bundles_before * bundle_gap) * GAP_UNIT
+    return tensor
 
 
 @triton.jit
@@ -129,14 +139,17 @@ def widen(tile):
 
 
 @triton.jit
-def load_parameter(parameter, lane, lead, WIDTH: tl.constexpr, ROWS: tl.constexpr):
-    """One chunk of the weight or bias in fp32.
+def load_parameter(parameter, lane, lead, WIDTH: tl.constexpr, ROWS: tl.constexpr, OFFSET: tl.constexpr):
+    """One chunk of the weight or bias in fp32, plus OFFSET.
 
     Loading it once for each row gives it the layout of x. A single row would be laid out differently, and
     then passed between threads through shared memory.
     """
     lane = lane + tl.zeros((ROWS, 1), tl.int32)
-    return tl.load(parameter + (lane - lead), mask=in_row(lane, lead, WIDTH), other=0.0).to(tl.float32)
+    chunk = tl.load(parameter + (lane - lead), mask=in_row(lane, lead, WIDTH), other=0.0).to(tl.float32)
+    if OFFSET != 0.0:
+        chunk += OFFSET
+    return chunk
 
 
 @triton.jit

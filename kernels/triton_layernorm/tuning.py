@@ -1,7 +1,7 @@
 """Launch settings, chosen by rule from the width, the element size and the device, never the row count.
 
-The thresholds come from sweeps on an H100. Sizes are counted in vectors: the 16 bytes that a thread can move
-with one instruction.
+The thresholds come from sweeps of LayerNorm on an H100, and the other ops share them.
+Sizes are counted in vectors: the 16 bytes that a thread can move with one instruction.
 """
 
 from dataclasses import dataclass, replace
@@ -132,7 +132,8 @@ _BACKWARD = (
 )
 
 
-def backward_tiling(width: int, element_bytes: int, hardware: Hardware) -> Tiling:
+def backward_tiling(width: int, element_bytes: int, hardware: Hardware, tensors: int = 2) -> Tiling:
+    """`tensors` counts those that are read by rows: x, dy and, after a fused add, the sum's gradient."""
     align = _alignment(width)
     span = width + align - 1
     per_vector = VECTOR_BYTES // element_bytes
@@ -149,7 +150,7 @@ def backward_tiling(width: int, element_bytes: int, hardware: Hardware) -> Tilin
         tiling = _for_interpreter(tiling, hardware)
 
     # The tiles in flight wait in shared memory, of which smaller GPUs have less. Sums need a little too.
-    tile_bytes = 2 * tiling.rows * tiling.block * _loads_per_tile(width, tiling) * element_bytes
+    tile_bytes = tensors * tiling.rows * tiling.block * _loads_per_tile(width, tiling) * element_bytes
     return replace(tiling, stages=min(tiling.stages, 1 + (hardware.shared_bytes - 4096) // tile_bytes))
 
 

@@ -8,7 +8,7 @@ from normlab.core.privacy import public_path
 FORMS = ("torch", "triton", "liger", "liger==VERSION", "cudnn", "package.module:name", "path/to/file.py:name")
 BUILT_IN = {
     "torch": {"layer_norm": "torch.nn:LayerNorm", "rms_norm": "torch.nn:RMSNorm"},
-    "triton": {"layer_norm": "triton_layernorm:LayerNorm"},
+    "triton": {"layer_norm": "triton_layernorm:LayerNorm", "rms_norm": "triton_layernorm:RMSNorm"},
     "cudnn": {"layer_norm": "normlab.ops.norm.cudnn_peer:layer_norm"},
     "liger": {
         "layer_norm": "liger_kernel.transformers.layer_norm:LigerLayerNorm",

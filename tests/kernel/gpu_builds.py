@@ -1,13 +1,8 @@
 """Builds, with no GPU, the very kernels that a call would launch on a named one."""
 
-import re
-import subprocess
-import tempfile
 from typing import Any, NamedTuple
 
 import pytest
-import torch
-from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
@@ -64,6 +59,14 @@ class Launch(NamedTuple):
     def name(self):
         return self.kernel.fn.__name__.removeprefix("layer_norm_")
 
+    @property
+    def named(self):
+        return dict(zip(self.kernel.arg_names, self.arguments, strict=True))
+
+    @property
+    def constants(self):
+        return {each.name: self.arguments[each.num] for each in self.kernel.params if each.is_constexpr}
+
     def build(self):
         """Triton itself specialises the arguments, as it would for a launch."""
         before = driver.active
@@ -77,7 +80,7 @@ class Launch(NamedTuple):
 
 
 def forget_plans():
-    for cache in (passes.passes_for, plans.forward_plan, plans.backward_plan):
+    for cache in (passes.passes_for, passes.passes_of, plans.forward_plan, plans.backward_plan):
         cache.cache_clear()
 
 
@@ -104,19 +107,7 @@ def threads(built):
     return built.metadata.num_warps * built.metadata.target.warp_size
 
 
-def registers_and_spilled_bytes(built):
-    """Of one thread, on an NVIDIA GPU."""
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(built.asm["cubin"])
-        file.flush()
-        command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
-
-
-def training_step(call, *tensors):
-    """Forward and backward, with every tensor trainable."""
-    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-    outputs = call(*leaves)
-    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    torch.autograd.grad(outputs, leaves, [torch.empty_like(output) for output in outputs])
+def launches_of_training(norm, width, dtype, gpu, **options):
+    """The options are those of `Norm.inputs`."""
+    inputs = norm.inputs(3, width, dtype, "cpu", **options)
+    return launches_of(lambda: norm.results(inputs), gpu)

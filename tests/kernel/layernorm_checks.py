@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import pytest
 import torch
 
 from triton_layernorm import layer_norm
@@ -64,8 +65,11 @@ def error_ratio(actual, exact):
 
 
 def assert_accurate(actual, inputs):
+    assert_rounded_once(actual, reference(inputs))
+
+
+def assert_rounded_once(actual, exact):
     """Every element is one rounding from a value within 32 fp32 spacings of the tensor's largest."""
-    exact = reference(inputs)
     for name, tensor in actual.items():
         arithmetic = 32 * torch.finfo(torch.float32).eps * exact[name].abs().max().item()
         precision = torch.finfo(tensor.dtype)
@@ -85,3 +89,23 @@ def assert_same_bits(actual, expected):
         assert torch.equal(
             actual[name].flatten().view(torch.uint8), expected[name].flatten().view(torch.uint8)
         ), name
+
+
+def training_losses(model, tokens):
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.2)
+    losses = []
+    for _ in range(8):
+        logits = model(tokens, use_cache=False).logits
+        loss = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        losses.append(loss.item())
+    return losses
+
+
+def op_info(name):
+    pytest.importorskip("expecttest")
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return next(info for info in op_db if info.name == name)

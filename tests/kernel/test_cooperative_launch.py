@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import triton
 import triton.language as tl
-from gpu_builds import forget_plans, launches_of, training_step
+from gpu_builds import forget_plans, launches_of
 from layernorm_checks import assert_same_bits, ours, random_inputs, results
 from triton.language.extra.cuda import globaltimer
 
@@ -33,7 +33,7 @@ def _in_a_job():
 
 
 def _step():
-    training_step(ours, *random_inputs(3, WIDE, torch.bfloat16, "cpu")[:3])
+    results(ours, random_inputs(3, WIDE, torch.bfloat16, "cpu"))
 
 
 def _which_cooperate(work, gpu="sm_90"):
@@ -86,7 +86,7 @@ def test_a_refused_cooperative_launch_falls_back_and_keeps_the_bits():
     waiting = results(ours, inputs, ["dw", "db"])
     forget_plans()
     layout = plans.Layout(inputs.x.device, 40000, *[torch.bfloat16] * 4)
-    plan = plans.backward_plan(layout, True, False, False)
+    plan = plans.backward_plan(layout, False, True, False, False)
     assert plan.walk._may_wait
     plan._most_groups = 2000  # far more programs than can run at once
     assert_same_bits(results(ours, inputs, ["dw", "db"]), waiting)

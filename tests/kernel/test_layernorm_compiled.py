@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from layernorm_checks import DTYPES, assert_same_bits, ours, random_inputs, results
+from layernorm_checks import DTYPES, assert_same_bits, ours, random_inputs, results, training_losses
 from torch._inductor import config as inductor_config
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -81,7 +81,7 @@ def test_export_with_a_dynamic_batch(strict, device):
     program = torch.export.export(
         module, (example,), dynamic_shapes=[{0: torch.export.Dim("n")}], strict=strict
     )
-    assert torch.ops.triton_layernorm.forward.default in [node.target for node in program.graph.nodes]
+    assert torch.ops.triton_layernorm.norm.default in [node.target for node in program.graph.nodes]
     assert torch.equal(program.module()(x), module(x))
 
 
@@ -97,18 +97,32 @@ def test_a_traced_module_keeps_its_eps_and_its_bits(tracer, device):
     assert torch.equal(traced(x), module(x))
 
 
+LAYER_NORM = (1e-5, True, 0.0, False, False)  # the forward operator's arguments from eps on
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_opcheck_forward(dtype, device):
     x, weight, bias, _ = (tensor.requires_grad_() for tensor in random_inputs(6, 24, dtype, device))
-    torch.library.opcheck(ops.forward_op, (x, (24,), weight, bias, 1e-5, False))
-    torch.library.opcheck(ops.forward_op, (x.detach().t().requires_grad_(), (24, 6), None, None, 1e-5, False))
+    transposed = x.detach().t().requires_grad_()
+    torch.library.opcheck(ops.forward_op, (x, None, (24,), weight, bias, *LAYER_NORM))
+    torch.library.opcheck(ops.forward_op, (transposed, None, (24, 6), None, None, *LAYER_NORM))
 
 
 @pytest.mark.parametrize("needs", [(True, True, True), (True, False, False), (False, False, True)], ids=str)
 def test_opcheck_backward(needs, device):
     x, weight, bias, dy = random_inputs(6, 24, torch.bfloat16, device)
-    _, statistics = ops.forward_op(x, (24,), weight, bias, 1e-5, False)
-    torch.library.opcheck(ops.backward_op, (dy, x, (24,), weight, statistics, bias.dtype, False, needs))
+    *_, statistics = ops.forward_op(x, None, (24,), weight, bias, *LAYER_NORM)
+    norm = (24,), True, 0.0, x.dtype, None, bias.dtype
+    torch.library.opcheck(ops.backward_op, (dy, None, x, weight, statistics, *norm, needs))
+
+
+def test_the_operator_in_programs_exported_by_the_first_release_still_runs(device):
+    def exported(x, weight, bias):
+        return torch.ops.triton_layernorm.forward.default(x, [24], weight, bias, 1e-5, False)[0]
+
+    inputs = random_inputs(6, 24, torch.bfloat16, device)
+    for call in (exported, torch.compile(exported, fullgraph=True, backend="aot_eager")):
+        assert_same_bits(results(call, inputs), results(ours, inputs))
 
 
 @pytest.mark.gpu
@@ -137,19 +151,6 @@ def _swap_norms(model):
     return model
 
 
-def _training_losses(model, tokens):
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.2)
-    losses = []
-    for _ in range(8):
-        logits = model(tokens, use_cache=False).logits
-        loss = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        losses.append(loss.item())
-    return losses
-
-
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_gpt2_trains_to_the_same_loss(compiled, device):
     transformers = pytest.importorskip("transformers")
@@ -168,6 +169,6 @@ def test_gpt2_trains_to_the_same_loss(compiled, device):
         )
 
     tokens = torch.randint(64, (2, 16), device=device)
-    expected = _training_losses(original, tokens)
+    expected = training_losses(original, tokens)
     assert expected[-1] < 0.75 * expected[0]
-    assert _training_losses(swapped, tokens) == pytest.approx(expected, rel=1e-4)
+    assert training_losses(swapped, tokens) == pytest.approx(expected, rel=1e-4)

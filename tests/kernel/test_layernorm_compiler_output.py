@@ -3,58 +3,71 @@
 import re
 
 import pytest
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+import torch
+from gpu_builds import launches_of, launches_of_training
+from norms import ADD_RMS_NORM, LAYER_NORM, RMS_NORM
 
-from triton_layernorm import backward_kernels, forward_kernels, plans, tuning
+from triton_layernorm.cooperation import SWITCH
 
-H100 = tuning.Hardware(processors=132, shared_bytes=227 * 1024, nvidia=True)
-ARGUMENT_TYPES = {
-    "Statistics": "*fp32",
-    "Shares": "*fp32",
-    "Mailbox": "*i64",
-    "rows": "i64",
-    "groups": "i64",
-    "eps": "fp32",
-}
+long = pytest.mark.long
 
 
-def _build(kernel, width, tiling):
-    flags = dict.fromkeys(("needs_dw", "needs_db", "post", "collect"), True)
-    known = plans.kernel_constants(width, tiling, **flags)
-    constants = {name: known[name] for name in kernel.arg_names if name in known}
-    types = {
-        name: "constexpr" if name in known else ARGUMENT_TYPES.get(name, "*bf16") for name in kernel.arg_names
-    }
-    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(types.values()) if kind[0] == "*"}
-    source = ASTSource(kernel, types, constants, aligned)
-    return triton.compile(
-        source, GPUTarget("cuda", 90, 32), {"num_warps": tiling.warps, "enable_fp_fusion": False}
-    ).asm["ptx"]
+@pytest.fixture(autouse=True)
+def cooperative(monkeypatch):
+    monkeypatch.setenv(SWITCH, "1")
+
+
+def _forward_and_backward(width, norm=LAYER_NORM):
+    return launches_of_training(norm, width, torch.bfloat16, "sm_90")[:2]
 
 
 @pytest.mark.parametrize(
     ("width", "vector"), [(768, "v4.b32"), (1023, "v2.b32"), (50257, "evict_first.*b32"), (65536, "v4.b32")]
 )
 def test_forward_moves_vectors(width, vector):
-    tiling = tuning.forward_tiling(width, 2, 2, H100)
-    kernel = forward_kernels.layer_norm_forward_streamed if tiling.run else forward_kernels.layer_norm_forward
-    ptx = _build(kernel, width, tiling)
+    forward, _ = _forward_and_backward(width)
+    ptx = forward.build().asm["ptx"]
     assert re.search(f"ld.global.*{vector}", ptx) and re.search(f"st.global.*{vector}", ptx)
 
 
-@pytest.mark.parametrize("width", [768, 1023, 50257, 65536])
-def test_backward_prefetches_and_has_no_atomics(width):
-    tiling = tuning.backward_tiling(width, 2, H100)
-    sliced = tiling.slices > 1
-    kernel = backward_kernels.layer_norm_backward_sliced if sliced else backward_kernels.layer_norm_backward
-    ptx = _build(kernel, width, tiling)
-    assert ptx.count("cp.async.c") >= 2 * tiling.chunks * tiling.stages
+@pytest.mark.parametrize(
+    ("norm", "width"),
+    [(LAYER_NORM, width) for width in (768, 1023, 50257, 65536)]
+    + [pytest.param(ADD_RMS_NORM, width, marks=long) for width in (4096, 65536)],
+    ids=str,
+)
+def test_backward_prefetches_and_has_no_atomics(norm, width):
+    _, backward = _forward_and_backward(width, norm)
+    ptx, tensors = backward.build().asm["ptx"], 3 if norm.adds else 2
+    assert ptx.count("cp.async.c") >= tensors * backward.constants["CHUNKS"] * backward.constants["STAGES"]
     assert not re.search(r"\b(atom|red)\.", ptx)
 
 
-def test_a_program_posts_before_it_waits():
+@pytest.mark.parametrize("norm", [LAYER_NORM, pytest.param(ADD_RMS_NORM, marks=long)], ids=str)
+def test_a_program_posts_before_it_waits(norm):
     # Its first step waits for its own sums, so the other order would hang a GPU.
-    ptx = _build(backward_kernels.layer_norm_backward_sliced, 65536, tuning.backward_tiling(65536, 2, H100))
-    assert re.findall(r"st\.relaxed|bra poll", ptx) == ["st.relaxed", "bra poll"]
+    _, backward = _forward_and_backward(65536, norm)
+    assert re.findall(r"st\.relaxed|bra poll", backward.build().asm["ptx"]) == ["st.relaxed", "bra poll"]
+
+
+def _layouts_of_sums(launch):
+    """Which thread holds which element of each tensor that is summed, and so the order of the additions."""
+    ir = launch.build().asm["ttgir"]
+    layouts = dict(re.findall(r"^(#\w+) = (#ttg.*)$", ir, re.MULTILINE))
+    summed = re.findall(r"^ *\}\) : \((tensor<.*?)\) ->", ir, re.MULTILINE)
+    return [re.sub(r"#\w+", lambda name: layouts.get(name[0], name[0]), each) for each in summed]
+
+
+@pytest.mark.parametrize(
+    ("norm", "width"),
+    [(RMS_NORM, 128), *(pytest.param(LAYER_NORM, width, marks=long) for width in (72, 768, 65536))],
+    ids=str,
+)
+def test_strided_rows_are_summed_in_the_order_of_contiguous_ones(norm, width):
+    def sums(inputs):
+        forward, backward, _ = launches_of(lambda: norm.results(inputs), "sm_90")
+        return _layouts_of_sums(forward), _layouts_of_sums(backward)
+
+    inputs = norm.inputs(3, width, torch.bfloat16, "cpu")
+    strided = torch.empty(3, width + 8, dtype=torch.bfloat16)[:, :width]
+    assert sums(inputs | {"x": strided}) == sums(inputs) and all(sums(inputs))

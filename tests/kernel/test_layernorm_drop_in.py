@@ -13,6 +13,7 @@ from layernorm_checks import (
     Inputs,
     assert_accurate,
     assert_same_bits,
+    op_info,
     ours,
     random_inputs,
     results,
@@ -206,18 +207,10 @@ def test_a_cpu_tensor_needs_the_interpreter(interpret, expected):
     assert expected in (run.stdout or run.stderr.splitlines()[-1])
 
 
-@pytest.fixture(scope="module")
-def op_infos():
-    pytest.importorskip("expecttest")
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    return {info.name: info for info in op_db}
-
-
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", ["nn.functional.layer_norm", "native_layer_norm"])
-def test_torchs_opinfo_samples(name, dtype, op_infos, device):
-    samples = list(op_infos[name].sample_inputs(device, dtype, requires_grad=True))
+def test_torchs_opinfo_samples(name, dtype, device):
+    samples = list(op_info(name).sample_inputs(device, dtype, requires_grad=True))
     assert samples
     for sample in samples:
         arguments = [sample.input, *sample.args]
@@ -233,8 +226,8 @@ def test_torchs_opinfo_samples(name, dtype, op_infos, device):
         )
 
 
-def test_torchs_opinfo_errors(op_infos, device):
-    errors = list(op_infos["native_layer_norm"].error_inputs(device))
+def test_torchs_opinfo_errors(device):
+    errors = list(op_info("native_layer_norm").error_inputs(device))
     assert errors
     for error in errors:
         with pytest.raises(error.error_type, match=error.error_regex):

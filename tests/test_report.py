@@ -151,7 +151,7 @@ def test_ligers_rms_norm_writes_over_dy():
         (["triton", "--modes", "fast"], "choose from eager, compiled, replay"),
         (["triton", "--shape", "0,8"], "impossible shape"),
         (["triton", "--shape", "65536,65536"], "does not fit: the limit"),
-        (["cudnn", "--op", "rms_norm"], "has no rms_norm"),
+        (["triton", "--op", "group_norm"], "group_norm"),
         (["triton", "--json", "/no/such/folder/out.json"], "cannot be written"),
         (["triton", "--dtipes", "bf16"], "unrecognized arguments"),
         (["liger==9.9.9"], "choose from"),

@@ -1,11 +1,29 @@
 """What gets timed, and how the times are summed up."""
 
+import os
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import pandas as pd
 import pytest
+import torch
 
 import normlab
 from normlab import plots
+from normlab.core.errors import JobFailed
+from normlab.ops.norm import fused_add, timing
+from normlab.ops.norm.binding import bind
+from normlab.ops.norm.op import NormOp
+from normlab.studies import speed
 from normlab.studies.speed import _over_turns
+from normlab.worker.benchmark import checked_times
+from triton_layernorm import LayerNorm, RMSNorm
+from triton_layernorm.cooperation import SWITCH
+
+MODULES = {
+    "triton": {"layer_norm": LayerNorm, "rms_norm": RMSNorm},
+    "torch": {"layer_norm": torch.nn.LayerNorm, "rms_norm": torch.nn.RMSNorm},
+}
 
 
 def test_a_timed_target_is_named_with_its_mode():
@@ -40,3 +58,95 @@ def test_a_call_that_was_wrong_in_one_turn_has_no_time():
     sound, racy = calls[["microseconds", "fastest", "slowest"]].to_numpy().tolist()
     assert sound == [2, 1, 9] and pd.isna(racy).all() and list(calls["not timed"]) == ["", "y wrong"]
     assert "2.0" in [text.get_text() for text in plots.call_cost(calls).axes[0, 0].texts]
+
+
+@pytest.fixture
+def study(monkeypatch):
+    """The study in this process, on CPU tensors, with a clock by which every graph takes a millisecond."""
+    seen = SimpleNamespace(jobs=[], switches=[])
+
+    class Graph:
+        def __init__(self, work):
+            self.results = work()
+            seen.switches.append(os.environ.get(SWITCH))
+
+        def seconds(self, replays):
+            return [1e-3] * replays
+
+    def answer(job):
+        seen.jobs.append(job)
+        case = job.case
+        if case.target == "liger":
+            raise JobFailed("it hung")
+        op = NormOp(bind(MODULES[case.target][case.op], case, "cpu"), case, "cpu")
+        return checked_times(op, job.on_host, job.fused_add, job.two_launches)
+
+    stream = SimpleNamespace(wait_stream=id, synchronize=lambda: None)
+    cuda = {
+        "Stream": lambda _: stream,
+        "stream": nullcontext,
+        "current_stream": id,
+        "synchronize": lambda: None,
+    }
+    for name, stand_in in cuda.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.delenv(SWITCH, raising=False)
+    monkeypatch.setattr(timing, "_Graph", Graph)
+    monkeypatch.setattr(timing, "MOST_CALLS_PER_GRAPH", 1)
+    monkeypatch.setattr(timing, "CALLS_PER_HOST_BATCH", 1)
+    monkeypatch.setattr(speed, "CALL_SHAPE", (4, 32))
+    monkeypatch.setattr(speed, "environment", lambda: None)
+    monkeypatch.setattr(
+        speed, "shared_session", lambda: SimpleNamespace(has_gpu=True, prepare=list, remembered=answer)
+    )
+    return seen
+
+
+on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the study itself")
+
+
+@on_a_cpu
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize("modes", ["eager", pytest.param("aot_eager", marks=pytest.mark.long)])
+def test_each_op_is_judged_and_timed_against_its_own_ceiling(modes, op, adds, study):
+    with torch._dynamo.config.patch(error_on_recompile=True):  # the program that is timed was judged
+        times = normlab.time_kernels(
+            normlab.implementations("triton,torch", modes), 32, "fp32", 128, op, adds
+        )
+    assert list(times["not timed"]) == [""] * 4
+    assert list(times.share) == pytest.approx([4 / 3 if adds else 1] * 4)
+    assert {job.case.op for job in study.jobs} == {op}
+
+
+@on_a_cpu
+@pytest.mark.parametrize("spoil", [lambda total: total * 2, torch.detach], ids=["value", "gradient"])
+def test_a_wrong_sum_is_not_timed(spoil, study, monkeypatch):
+    def with_add(op):
+        return lambda residual, x: (op.function(x + residual), spoil(x + residual) + 0 * x)
+
+    monkeypatch.setattr(fused_add, "with_add", with_add)
+    times = normlab.time_kernels(normlab.implementations("torch"), 32, "fp32", 128, "rms_norm", True)
+    assert times.microseconds.isna().all() and times["not timed"].str.startswith("sum wrong").all()
+
+
+@on_a_cpu
+def test_only_the_two_launch_peer_turns_cooperation_off(study):
+    chosen = normlab.implementations("torch", peers="two-launch")
+    normlab.time_kernels(dict(reversed(chosen.items())), 32, "fp32", 128)
+    assert study.switches == ["0"] * 4 + [None] * 4
+
+
+@on_a_cpu
+def test_a_target_that_hangs_is_tried_in_one_turn_only(study):
+    calls = normlab.time_calls(normlab.implementations("torch,liger"), "fp32", "rms_norm", fused_add=True)
+    assert [job.case.target for job in study.jobs].count("liger") == 1
+    assert list(calls.microseconds.notna()) == [True, True, False, False]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("adds", [False, True])
+def test_rms_norm_is_timed_on_both_backward_paths(adds):
+    chosen = normlab.implementations("triton", peers="inductor,two-launch")
+    times = normlab.time_kernels(chosen, 16384, op="rms_norm", fused_add=adds)
+    assert times.share.between(0.05, 1.2).all(), times

@@ -9,7 +9,10 @@ FORMS = ("torch", "triton", "liger", "liger==VERSION", "cudnn", "package.module:
 BUILT_IN = {
     "torch": {"layer_norm": "torch.nn:LayerNorm", "rms_norm": "torch.nn:RMSNorm"},
     "triton": {"layer_norm": "triton_layernorm:LayerNorm", "rms_norm": "triton_layernorm:RMSNorm"},
-    "cudnn": {"layer_norm": "normlab.ops.norm.cudnn_peer:layer_norm"},
+    "cudnn": {
+        "layer_norm": "normlab.ops.norm.cudnn_peer:layer_norm",
+        "rms_norm": "normlab.ops.norm.cudnn_peer:rms_norm",
+    },
     "liger": {
         "layer_norm": "liger_kernel.transformers.layer_norm:LigerLayerNorm",
         "rms_norm": "liger_kernel.transformers.rms_norm:LigerRMSNorm",

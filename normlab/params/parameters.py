@@ -45,9 +45,10 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "timeout": values.positive,
     "backward": values.flag,
     "tuned": values.flag,
+    "fused_add": values.flag,
     "huge": values.flag,
     "peers": values.several(
-        values.one_of("peer", ("torch", "inductor", "liger", "cudnn")), may_be_empty=True
+        values.one_of("peer", ("torch", "inductor", "liger", "cudnn", "two-launch")), may_be_empty=True
     ),
     "liger_versions": values.several(values.liger_version),
     "torch_versions": values.several(values.torch_version, may_be_empty=True),

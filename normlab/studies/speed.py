@@ -1,6 +1,7 @@
 """Times targets beside their peers. A result is judged before it is timed."""
 
 import importlib.util
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -20,6 +21,8 @@ Implementations = dict[str, tuple[str, str]]  # a name, to a target and a mode
 CALL_SHAPE = (512, 768)
 # The host's speed drifts from second to second, so implementations take turns.
 CALL_TURNS = 5
+# In place of a mode: eager, with the wide backward that the shared kernel uses in a distributed job.
+TWO_LAUNCHES = "two launches"
 
 
 def implementations(
@@ -32,25 +35,35 @@ def implementations(
         for mode in parse("modes", modes)
     }
     known = {"torch": ("torch", "eager"), "inductor": ("torch", "compiled"), "liger": ("liger", "eager")}
+    known["two-launch"] = ("triton", TWO_LAUNCHES)
     if importlib.util.find_spec("cudnn"):
         known["cudnn"] = ("cudnn", "eager")
     chosen |= {peer: known[peer] for peer in parse("peers", peers) if peer in known}
     return chosen | ({"inductor (tuned)": ("torch", "tuned")} if parse("tuned", tuned) else {})
 
 
-def _timed(named: list[tuple[str, Case]], host: bool, turns: int = 1) -> pd.DataFrame:
+def _job(
+    how: tuple[str, str], dtype: str, shape: tuple[int, int], op: str, fused_add: bool, host: bool
+) -> Time:
+    target, mode = how
+    case = Case(target, "eager" if mode == TWO_LAUNCHES else mode, dtype, shape, op=parse("op", op))
+    return Time(case, host, 0, parse("fused_add", fused_add), two_launches=mode == TWO_LAUNCHES)
+
+
+def _timed(named: list[tuple[str, Time]], turns: int = 1) -> pd.DataFrame:
     session = shared_session()
     if not session.has_gpu:
         raise UsageError("there is nothing to time without a GPU")
-    session.prepare(case for _, case in named)
+    session.prepare(job.case for _, job in named)
     rows = []
-    lost: dict[Case, tuple[Measurement, dict[str, float]]] = {}
-    for turn, (name, case) in progress(list(product(range(turns), named)), "timing", unit="case"):
+    lost: dict[Time, tuple[Measurement, dict[str, float]]] = {}
+    for turn, (name, job) in progress(list(product(range(turns), named)), "timing", unit="case"):
+        case, host = job.case, job.on_host
         try:
             # A target that hung once would cost a whole time limit in each turn.
-            measurement, seconds = lost.get(case) or session.remembered(Time(case, host, turn))
+            measurement, seconds = lost.get(job) or session.remembered(replace(job, turn=turn))
         except JobFailed as error:
-            measurement, seconds = lost[case] = Measurement.without_result(case, "crashed", str(error)), {}
+            measurement, seconds = lost[job] = Measurement.without_result(case, "crashed", str(error)), {}
         problem = next(
             (f"{n} {f.verdict}: {f.detail}" for n, f in measurement.tensors.items() if f.verdict != "ok"), ""
         )
@@ -78,20 +91,31 @@ def _over_turns(turns: pd.DataFrame) -> pd.DataFrame:
 
 
 def time_kernels(
-    chosen: Implementations, widths: Any, dtypes: Any = "bf16", elements: int = 2**27
+    chosen: Implementations,
+    widths: Any,
+    dtypes: Any = "bf16",
+    elements: int = 2**27,
+    op: str = "layer_norm",
+    fused_add: bool = False,
 ) -> pd.DataFrame:
-    """GPU time and share of the memory ceiling, forward and backward, at about `elements` elements."""
+    """GPU time and share of the memory ceiling, forward and backward, at about `elements` elements.
+
+    With `fused_add` a residual is added first: inside the kernel for `triton`, and by torch for the others.
+    """
+    elements = parse("elements", elements)
     named = [
-        (name, Case(target, mode, dtype, (max(1, parse("elements", elements) // width), width)))
+        (name, _job(how, dtype, (max(1, elements // width), width), op, fused_add, host=False))
         for dtype in parse("dtypes", dtypes)
         for width in parse("widths", widths)
-        for name, (target, mode) in chosen.items()
+        for name, how in chosen.items()
     ]
-    return _timed(named, host=False)
+    return _timed(named)
 
 
-def time_calls(chosen: Implementations, dtype: str = "bf16") -> pd.DataFrame:
+def time_calls(
+    chosen: Implementations, dtype: str = "bf16", op: str = "layer_norm", fused_add: bool = False
+) -> pd.DataFrame:
     """Wall time of one small call, for inference and for training: the median and the range of its turns."""
     dtype = parse("dtype", dtype)
-    named = [(name, Case(*how, dtype, CALL_SHAPE)) for name, how in chosen.items()]
-    return _over_turns(_timed(named, host=True, turns=CALL_TURNS))
+    named = [(name, _job(how, dtype, CALL_SHAPE, op, fused_add, host=True)) for name, how in chosen.items()]
+    return _over_turns(_timed(named, turns=CALL_TURNS))

@@ -1,22 +1,28 @@
 """Times a case, but only once its result has been judged: a dropped kernel looks very fast."""
 
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch import Tensor
 
-from normlab.core.measurement import Measurement
-from normlab.ops.norm import timing
+from normlab.core.measurement import Comparison, Measurement
+from normlab.ops.norm import fused_add, timing
 from normlab.ops.norm.op import NormOp
 from normlab.worker import memory
 from normlab.worker.calling import Step
 from normlab.worker.internals.compiler import compiling
 
+Times = tuple[Measurement, dict[str, float]]
+_TWO_LAUNCHES = {"TRITON_LAYERNORM_COOPERATIVE": "0"}
+
 
 def _judged(function: Any, op: NormOp) -> Measurement:
     step = Step(function, op)
-    step.tensors |= (
-        step.leaves
-    )  # as the timed call gets them: the compiler would build another program otherwise
+    step.tensors |= step.leaves  # as the timed call gets them, or the compiler would build another program
     with memory.holding("nan", op.device):
         step.forward()
         results = {name: tensor.detach().clone() for name, tensor in step.outputs.items()}
@@ -26,28 +32,62 @@ def _judged(function: Any, op: NormOp) -> Measurement:
     return Measurement(op.case, op.compare(results) | absent)
 
 
-def checked_times(op: NormOp, on_host: bool) -> tuple[Measurement, dict[str, float]]:
+def _as_a_norm(fused: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, *args, **kwargs: fused(*fused_add.addends(x), *args, **kwargs)
+
+
+def _has_a_right_sum(call: timing.Call, leaves: list[Tensor], op: NormOp, has_backward: bool) -> bool:
+    """The sum is x. With no gradient for y, the sum's own passes unchanged to both addends."""
+    (dsum,) = op.upstream.values()
+    with memory.holding("nan", op.device):
+        y, total = call(*leaves)
+        is_right = torch.equal(total, op.operands["x"])
+        if not has_backward:
+            return is_right
+        gradients = torch.autograd.grad((y, total), leaves[:2], (torch.zeros_like(y), dsum.clone()))
+    return is_right and all(torch.equal(gradient, dsum) for gradient in gradients)
+
+
+def _taking_leaves(function: Callable[..., Any], op: NormOp, names: list[str]) -> timing.Call:
+    """The named operands are the last leaves. A residual may come before them."""
+    bound: list[Any] = [None]
+
+    def call(*leaves: Tensor) -> Any:
+        if bound[0] is not leaves[0]:  # binding anew each time would count towards the cost of a call
+            args, kwargs = op.binding.arguments(dict(zip(names, leaves[-len(names) :], strict=True)))
+            bound[:] = leaves[0], (*leaves[: -len(names)], *args), kwargs
+        return function(*bound[1], **bound[2])
+
+    return call
+
+
+def _checked_times(function: Callable[..., Any], op: NormOp, on_host: bool, adds: bool) -> Times:
+    measurement = _judged(_as_a_norm(function) if adds else function, op)
+    if measurement.first.verdict != "ok":
+        return measurement, {}
+
+    names = timing.operand_names(op)
+    is_all_right = len(measurement.having("ok")) == len(measurement.tensors)
+    has_backward = is_all_right and len(op.gradient_names) == len(names)
+    x, *parameters = (op.operands[name] for name in names)
+    leaves = [tensor.requires_grad_() for tensor in (*(fused_add.addends(x) if adds else [x]), *parameters)]
+    call = _taking_leaves(function, op, names)
+    if adds and not _has_a_right_sum(call, leaves, op, has_backward):
+        wrong = Comparison("wrong", "the sum, or the gradient that passes through it, is not exact")
+        return Measurement(op.case, measurement.tensors | {"sum": wrong}), {}
+
+    (dy,) = op.upstream.values()
+    upstream = ([dy, dy.flip(0)] if adds else [dy]) if has_backward else []
+    if on_host:
+        return measurement, timing.host_seconds(call, leaves, upstream) if has_backward else {}
+    return measurement, timing.device_seconds(call, leaves, upstream, adds)
+
+
+def checked_times(op: NormOp, on_host: bool, adds: bool = False, two_launches: bool = False) -> Times:
     """The function that is timed is the very one that was judged. Only right results are timed."""
-    has_all_operands = len(op.gradient_names) == len(op.operands)
     op.parameters = ()  # timed operands are plain tensors, and nn.Parameters would be compiled apart
-    with compiling(op.function, op.case.mode) as (function, _):
-        measurement = _judged(function, op)
-        if measurement.first.verdict != "ok":
-            return measurement, {}
-        bound: list[Any] = [None]
-
-        def call(*operands: torch.Tensor) -> torch.Tensor:
-            if bound[0] is not operands[0]:  # binding anew each time would count towards the cost of a call
-                bound[:] = operands[0], *op.binding.arguments(dict(zip(op.operands, operands, strict=True)))
-            return function(*bound[1], **bound[2])
-
-        first, second, third = (tensor.requires_grad_() for tensor in op.operands.values())
-        has_backward = has_all_operands and len(measurement.having("ok")) == len(measurement.tensors)
-        (upstream,) = op.upstream.values()
-        if on_host:
-            return measurement, timing.host_seconds(
-                call, first, second, third, upstream
-            ) if has_backward else {}
-        return measurement, timing.device_seconds(
-            call, first, second, third, upstream if has_backward else None
-        )
+    with (
+        patch.dict(os.environ, _TWO_LAUNCHES) if two_launches else nullcontext(),
+        compiling(fused_add.with_add(op) if adds else op.function, op.case.mode) as (function, _),
+    ):
+        return _checked_times(function, op, on_host, adds)

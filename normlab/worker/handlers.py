@@ -166,7 +166,8 @@ class Handlers:
     @handle.register
     def _time(self, job: jobs.Time) -> tuple[Measurement, dict[str, float]]:
         try:
-            return benchmark.checked_times(self.builder.norm(job.case), job.on_host)
+            op = self.builder.norm(job.case)
+            return benchmark.checked_times(op, job.on_host, job.fused_add, job.two_launches)
         except UsageError:
             raise
         except Exception as error:

@@ -88,6 +88,8 @@ class Train(CaseJob[list[float]]):
 class Time(CaseJob[tuple[Measurement, dict[str, float]]]):
     on_host: bool
     turn: int  # only tells repeats apart, since answers are remembered
+    fused_add: bool = False
+    two_launches: bool = False  # the shared kernel's wide backward, as in a distributed job
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from layernorm_checks import error_ratio, ours, random_inputs, reference, results, torchs
+from norms import EPS, RMS_NORM
 
 from normlab.ops.norm import cudnn_peer, timing
 
@@ -11,7 +12,7 @@ pytestmark = pytest.mark.gpu
 
 def _leaves_and_dy(rows, width):
     x, weight, bias, dy = random_inputs(rows, width, torch.bfloat16, "cuda")
-    return x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_(), dy
+    return [x.requires_grad_(), weight.requires_grad_(), bias.requires_grad_()], [dy]
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -23,7 +24,7 @@ def test_device_times_are_no_faster_than_memory_allows(compiled):
 
 
 def test_without_dy_only_the_forward_is_timed():
-    assert timing.device_seconds(ours, *_leaves_and_dy(512, 768)[:3], None).keys() == {
+    assert timing.device_seconds(ours, _leaves_and_dy(512, 768)[0], []).keys() == {
         "forward",
         "forward_ceiling",
     }
@@ -39,4 +40,14 @@ def test_the_cudnn_peer_computes_layer_norm():
     inputs = random_inputs(512, 1024, torch.bfloat16, "cuda")
     exact = reference(inputs)
     for name, tensor in results(lambda *leaves: cudnn_peer.layer_norm(*leaves, 1e-5), inputs).items():
+        assert error_ratio(tensor, exact[name]) < 1.01, name
+
+
+def test_the_cudnn_peer_computes_rms_norm():
+    pytest.importorskip("cudnn")
+    inputs = RMS_NORM.inputs(512, 1024, torch.bfloat16, "cuda")
+    exact = RMS_NORM.reference(inputs)
+    for name, tensor in RMS_NORM.results(
+        inputs, lambda x, weight: [cudnn_peer.rms_norm(x, weight, EPS)]
+    ).items():
         assert error_ratio(tensor, exact[name]) < 1.01, name

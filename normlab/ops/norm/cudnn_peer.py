@@ -1,4 +1,4 @@
-"""cuDNN's LayerNorm as a differentiable function, to time ours against. Needs `nvidia-cudnn-frontend`."""
+"""cuDNN's norms as differentiable functions, to time ours against. Needs `nvidia-cudnn-frontend`."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +11,10 @@ from torch import Tensor
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     """Normalise the last dimension. Raises where cuDNN has no kernel for the shape."""
     return _CudnnLayerNorm.apply(x, weight, bias, eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _CudnnRMSNorm.apply(x, weight, eps)
 
 
 @dataclass(frozen=True)
@@ -111,3 +115,47 @@ class _CudnnLayerNorm(torch.autograd.Function):
         dx, dw, db = torch.empty_like(x), torch.empty_like(weight), torch.empty_like(weight)
         _backward_plan(ctx.problem).run(x.device, dy.contiguous(), x, weight, mean, rstd, dx, dw, db)
         return dx, dw, db, None
+
+
+@cache
+def _rms_forward_plan(problem: _Problem) -> _Plan:
+    import cudnn
+
+    graph = _new_graph(problem.device)
+    x = _input(graph, problem.rows, problem.width, problem.dtype)
+    weight = _input(graph, 1, problem.width, problem.parameter_dtype)
+    eps = _input(graph, 1, 1, torch.float32, is_pass_by_value=True)
+    training = cudnn.norm_forward_phase.TRAINING
+    outputs = graph.rmsnorm(norm_forward_phase=training, input=x, scale=weight, bias=None, epsilon=eps)
+    return _build(graph, (x, weight, eps), outputs, (problem.dtype, torch.float32))
+
+
+@cache
+def _rms_backward_plan(problem: _Problem) -> _Plan:
+    graph = _new_graph(problem.device)
+    dy = _input(graph, problem.rows, problem.width, problem.dtype)
+    x = _input(graph, problem.rows, problem.width, problem.dtype)
+    weight = _input(graph, 1, problem.width, problem.parameter_dtype)
+    rstd = _input(graph, problem.rows, 1, torch.float32)
+    dx, dw, _ = graph.rmsnorm_backward(grad=dy, input=x, scale=weight, inv_variance=rstd, has_dbias=False)
+    return _build(graph, (dy, x, weight, rstd), [dx, dw], (problem.dtype, problem.parameter_dtype))
+
+
+class _CudnnRMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        x, weight = x.contiguous(), weight.contiguous()
+        width = x.shape[-1]
+        ctx.problem = problem = _Problem(x.numel() // width, width, x.dtype, weight.dtype, x.device)
+        y, rstd = torch.empty_like(x), x.new_empty(problem.rows, dtype=torch.float32)
+        host_eps = torch.tensor(eps, dtype=torch.float32, device="cpu")
+        _rms_forward_plan(problem).run(x.device, x, weight, host_eps, y, rstd)
+        ctx.save_for_backward(x, weight, rstd)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+        x, weight, rstd = ctx.saved_tensors
+        dx, dw = torch.empty_like(x), torch.empty_like(weight)
+        _rms_backward_plan(ctx.problem).run(x.device, dy.contiguous(), x, weight, rstd, dx, dw)
+        return dx, dw, None

@@ -1,4 +1,4 @@
-"""How long a LayerNorm takes on the GPU, beside the time that memory alone would need, and on the host."""
+"""How long a norm takes on the GPU, beside the time that memory alone would need, and on the host."""
 
 import time
 from collections.abc import Callable
@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Call = Callable[[Tensor, Tensor, Tensor], Tensor]
+from normlab.ops.norm.op import NormOp
+
+Call = Callable[..., Any]  # from the leaves, of which the first has the shape of x, to the outputs
 
 # A replay has a fixed cost of a few microseconds, so small inputs repeat their call within one graph.
 ELEMENTS_PER_GRAPH = 2**27
@@ -20,31 +22,40 @@ HOST_BATCHES = 3
 CALLS_PER_HOST_BATCH = 100
 
 
-def device_seconds(
-    call: Call, x: Tensor, weight: Tensor, bias: Tensor, dy: Tensor | None
-) -> dict[str, float]:
-    """Median GPU time of `forward`, `backward` and the `_ceiling` of each. Without dy, of the forward only.
+def operand_names(op: NormOp) -> list[str]:
+    """Those of the whole norm. A target that lacks one does less in backward, which is then not timed."""
+    has_bias = op.case.op == "layer_norm" or "bias" in op.gradient_names
+    return ["x", "weight", "bias"] if has_bias else ["x", "weight"]
 
-    A ceiling is an elementwise op that moves the same bytes: `neg` for forward and `add` for backward. The
+
+def device_seconds(
+    call: Call, leaves: list[Tensor], upstream: list[Tensor], adds: bool = False
+) -> dict[str, float]:
+    """Median GPU time of `forward`, of `backward` if there are upstream gradients, and of each `_ceiling`.
+
+    A ceiling is an elementwise op that moves the same bytes: `neg` for forward and `add` for backward. A norm
+    that `adds` its first two leaves moves four tensors each way, so its ceilings are 4/3 of an `add`. The
     calls are replayed from CUDA graphs, since timing them live would measure the host.
     """
+    x = leaves[0]
     calls = max(1, min(MOST_CALLS_PER_GRAPH, ELEMENTS_PER_GRAPH // x.numel()))
     stream = torch.cuda.Stream(x.device)
     stream.wait_stream(torch.cuda.current_stream(x.device))
     try:
         with torch.cuda.stream(stream):
-            seconds = _replay_seconds(_capture_all(call, x, weight, bias, dy, calls))
+            seconds = _replay_seconds(_capture_all(call, leaves, upstream, adds, calls))
     finally:
         stream.synchronize()
         torch.cuda.empty_cache()  # each graph had a memory pool of its own
-    return {name: total / calls for name, total in seconds.items()}
+    scales = {name: 4 / 3 if adds and name.endswith("_ceiling") else 1 for name in seconds}
+    return {name: total * scales[name] / calls for name, total in seconds.items()}
 
 
-def host_seconds(call: Call, x: Tensor, weight: Tensor, bias: Tensor, dy: Tensor) -> dict[str, float]:
+def host_seconds(call: Call, leaves: list[Tensor], upstream: list[Tensor]) -> dict[str, float]:
     """Median wall time of an eager call: `inference` without gradients, `training` forward and backward."""
     with torch.no_grad():
-        inference = _wall_seconds(lambda: call(x, weight, bias))
-    training = _wall_seconds(lambda: torch.autograd.grad(call(x, weight, bias), (x, weight, bias), dy))
+        inference = _wall_seconds(lambda: call(*leaves))
+    training = _wall_seconds(lambda: torch.autograd.grad(call(*leaves), leaves, upstream))
     return {"inference": inference, "training": training}
 
 
@@ -71,27 +82,29 @@ class _Graph:
 
 
 def _capture_all(
-    call: Call, x: Tensor, weight: Tensor, bias: Tensor, dy: Tensor | None, calls: int
+    call: Call, leaves: list[Tensor], upstream: list[Tensor], adds: bool, calls: int
 ) -> dict[str, _Graph]:
     # Autograd ties a leaf to the stream where it was first used, and a capture may touch no other stream.
-    leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in (x, weight, bias)]
-    plain_x = x.detach()
+    leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in leaves]
+    x, second = (leaf.detach() for leaf in leaves[:2])
     for _ in range(2):  # compiling and autotuning cannot happen during a capture
         y = call(*leaves)
-        if dy is not None:
-            torch.autograd.grad(y, leaves, dy)
+        if upstream:
+            torch.autograd.grad(y, leaves, upstream)
         del y
     torch.cuda.synchronize()
 
     graphs = {
         "forward": _Graph(lambda: [call(*leaves) for _ in range(calls)]),
-        "forward_ceiling": _Graph(lambda: [torch.neg(plain_x) for _ in range(calls)]),
+        "forward_ceiling": _Graph(
+            lambda: [torch.add(x, second) if adds else torch.neg(x) for _ in range(calls)]
+        ),
     }
-    if dy is not None:
+    if upstream:
         # Each output is differentiated once: a compiled function with donated buffers refuses `retain_graph`.
         outputs = graphs["forward"].results
-        graphs["backward"] = _Graph(lambda: [torch.autograd.grad(y, leaves, dy) for y in outputs])
-        graphs["backward_ceiling"] = _Graph(lambda: [torch.add(plain_x, dy) for _ in range(calls)])
+        graphs["backward"] = _Graph(lambda: [torch.autograd.grad(y, leaves, upstream) for y in outputs])
+        graphs["backward_ceiling"] = _Graph(lambda: [torch.add(x, upstream[0]) for _ in range(calls)])
     return graphs
 
 

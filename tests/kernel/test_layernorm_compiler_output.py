@@ -66,6 +66,7 @@ def _layouts_of_sums(launch):
 def test_strided_rows_are_summed_in_the_order_of_contiguous_ones(norm, width):
     def sums(inputs):
         forward, backward, _ = launches_of(lambda: norm.results(inputs), "sm_90")
+        assert backward.build().asm["ptx"].count("cp.async.c") >= 2 * backward.constants["STAGES"]
         return _layouts_of_sums(forward), _layouts_of_sums(backward)
 
     inputs = norm.inputs(3, width, torch.bfloat16, "cpu")

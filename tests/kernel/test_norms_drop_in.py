@@ -103,6 +103,8 @@ BAD_CALLS = {
 
 @pytest.mark.parametrize("bad", BAD_CALLS)
 def test_bad_arguments_raise_what_torch_raises(bad, device):
+    if bad == "too many dimensions" and torch.__version__ < "2.11":
+        pytest.skip("torch has since changed this error to ValueError")
     arguments = BAD_CALLS[bad](torch.ones(2, 3, device=device))
     with pytest.raises((TypeError, ValueError, RuntimeError)) as theirs:
         F.rms_norm(*arguments)

@@ -1,7 +1,7 @@
 """Launch settings, chosen by rule from the width, the element size and the device, never the row count.
 
-The thresholds come from sweeps on an H100. Sizes are counted in vectors: the 16 bytes that a thread can move
-with one instruction.
+The thresholds come from sweeps of LayerNorm on an H100, and the other ops share them.
+Sizes are counted in vectors: the 16 bytes that a thread can move with one instruction.
 """
 
 from dataclasses import dataclass, replace
@@ -18,6 +18,11 @@ class Hardware:
     shared_bytes: int  # the most that one program may use
     nvidia: bool = False
     interpreted: bool = False
+    warp_size: int = WARP
+
+    def warps_for(self, tiling: "Tiling") -> int:
+        """A tiling counts warps of 32 threads, and most of AMD's have 64."""
+        return max(1, tiling.warps * WARP // self.warp_size)
 
 
 INTERPRETER = Hardware(processors=4, shared_bytes=2**30, interpreted=True)
@@ -127,7 +132,8 @@ _BACKWARD = (
 )
 
 
-def backward_tiling(width: int, element_bytes: int, hardware: Hardware) -> Tiling:
+def backward_tiling(width: int, element_bytes: int, hardware: Hardware, tensors: int = 2) -> Tiling:
+    """`tensors` counts those that are read by rows: x, dy and, after a fused add, the sum's gradient."""
     align = _alignment(width)
     span = width + align - 1
     per_vector = VECTOR_BYTES // element_bytes
@@ -144,8 +150,16 @@ def backward_tiling(width: int, element_bytes: int, hardware: Hardware) -> Tilin
         tiling = _for_interpreter(tiling, hardware)
 
     # The tiles in flight wait in shared memory, of which smaller GPUs have less. Sums need a little too.
-    tile_bytes = 2 * tiling.rows * tiling.block * tiling.chunks * element_bytes
+    tile_bytes = tensors * tiling.rows * tiling.block * _loads_per_tile(width, tiling) * element_bytes
     return replace(tiling, stages=min(tiling.stages, 1 + (hardware.shared_bytes - 4096) // tile_bytes))
+
+
+def _loads_per_tile(width: int, tiling: Tiling) -> int:
+    """Each chunk that may hold the end of a ragged row is loaded twice: by vectors, and by elements."""
+    if tiling.align == 1:
+        return tiling.chunks
+    ends = (width + tiling.align - 1) // tiling.block - width // tiling.block + 1
+    return tiling.chunks + min(ends, tiling.chunks)
 
 
 def _ragged_backward_tiling(span: int, element_bytes: int) -> Tiling:

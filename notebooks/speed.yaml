@@ -5,6 +5,17 @@ notebooks:
     parameters:
       modes: eager, compiled
       tuned: true
+      peers: torch, inductor, liger, cudnn, two-launch
+  - notebook: 05_performance
+    name: 05_rms_norm
+    parameters:
+      op: rms_norm
+      peers: torch, inductor, liger, cudnn, two-launch
+  - notebook: 05_performance
+    name: 05_add_rms_norm
+    parameters:
+      op: rms_norm
+      fused_add: true
   - notebook: 05_performance
     name: 05_other_dtypes
     parameters:

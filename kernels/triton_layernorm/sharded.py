@@ -12,6 +12,14 @@ def is_sharded(*tensors: Tensor | None) -> bool:
     return any(type(tensor).__name__ == "DTensor" for tensor in tensors)
 
 
+def _local(tensor: Any, placements: list[Any], of_gradient: list[Any]) -> Tensor | None:
+    if tensor is None:
+        return None
+    if tuple(tensor.placements) != tuple(placements):
+        tensor = tensor.redistribute(tensor.device_mesh, placements)
+    return tensor.to_local(grad_placements=of_gradient)
+
+
 def on_local_rows(
     norm: Callable[..., tuple[Tensor, ...]],
     x: Any,
@@ -36,14 +44,7 @@ def on_local_rows(
     # A rank's dw and db cover only its own rows.
     shares = [Partial() if each.is_shard() else Replicate() for each in by_rows]
 
-    def local(tensor: Any, placements: list[Any], of_gradient: list[Any]) -> Tensor | None:
-        if tensor is None:
-            return None
-        if tuple(tensor.placements) != tuple(placements):
-            tensor = tensor.redistribute(mesh, placements)
-        return tensor.to_local(grad_placements=of_gradient)
-
-    inputs = local(x, by_rows, by_rows), local(residual, by_rows, by_rows)
-    results = norm(*inputs, normalized_shape, local(weight, whole, shares), local(bias, whole, shares))
+    inputs = _local(x, by_rows, by_rows), _local(residual, by_rows, by_rows)
+    results = norm(*inputs, normalized_shape, _local(weight, whole, shares), _local(bias, whole, shares))
     strides = tuple(prod(x.shape[i + 1 :]) for i in range(x.ndim))
     return tuple(DTensor.from_local(each, mesh, by_rows, shape=x.shape, stride=strides) for each in results)

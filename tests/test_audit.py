@@ -198,3 +198,8 @@ def test_ligers_dropped_kernels_are_found_in_real_models(name, module, location)
 def test_a_sound_transformer_has_no_fault(name, dtype):
     for seed in range(5):
         audit(f"{name}_{dtype}", "compiled,replay", seed=seed).assert_ok()
+
+
+@pytest.mark.parametrize(("name", "is_used"), [("long_sum", True), ("other_backward_in_fp64", False)])
+def test_the_wider_copy_is_used_where_only_long_sums_set_fp32_gradients_apart(name, is_used):
+    assert any("eager's alone" in gap for gap in audit(name, "eager").gaps) != is_used

@@ -17,6 +17,7 @@ from normlab.worker.internals.launches import recording
 
 MOST_NUDGES = 8
 AGREES_WITHIN = 3.0  # times the effect of a nudge. Beyond it, the wider copy computes something else
+LONG_SUM_ERROR = 1e-3  # of a gradient's size. GPT-2's sums over its vocabulary cost about 1e-4 in fp32
 WIDE_COPIES = 4  # the parameters, their gradients, and room for the activations
 
 
@@ -115,13 +116,22 @@ class Baseline:
         return results
 
     def _agrees(self, wider: Tensors) -> bool:
-        ratios = []
+        apart, ratios = {}, {}
         for name, noise in self.noise.items():
             usual = max([noise.rounding, *(each.rms for each in noise.nudged)])
             if usual and noise.eager.isfinite().all():
-                apart = distance(wider[name], noise.eager, noise.has_masks)
-                ratios.append(float("inf") if apart.nan or apart.inf else apart.rms / usual)
-        return not ratios or median(ratios) <= AGREES_WITHIN
+                gap = distance(wider[name], noise.eager, noise.has_masks)
+                apart[name] = float("inf") if gap.nan or gap.inf else gap.rms
+                ratios[name] = apart[name] / usual
+        if not ratios or median(ratios.values()) <= AGREES_WITHIN:
+            return True
+        # Other masks or routes would show in forward. A long fp32 sum errs the same way after every nudge.
+        gradients = [name for name in apart if self.roles[name] == Role.GRADIENT]
+        forward = [ratio for name, ratio in ratios.items() if name not in gradients]
+        if self.unit.coarsest_dtype != torch.float32 or not forward or median(forward) > AGREES_WITHIN:
+            return False
+        is_near = [apart[name] <= LONG_SUM_ERROR * self.noise[name].size.rms for name in gradients]
+        return 2 * sum(is_near) > len(is_near)
 
     def _use_wider_copy(self) -> None:
         wide = torch.float32 if self.unit.coarsest_dtype.itemsize == 2 else torch.float64

@@ -185,3 +185,34 @@ def gpt2_with_liger(device):
         if isinstance(module, nn.LayerNorm):
             model.set_submodule(path, norm(64, eps=1e-5, bias=True).to(device, torch.bfloat16))
     return model, example
+
+
+class _SummedInTurn(torch.autograd.Function):
+    """The identity, whose backward has the error of a long sum of equal terms, added one by one."""
+
+    @staticmethod
+    def forward(ctx, x, bias):
+        ctx.bias = bias
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        steps = torch.full((2**15,), 0.1, dtype=dy.dtype).numpy().cumsum()
+        return dy * float(steps[-1] / (0.1 * len(steps))) * (1 + ctx.bias * (dy.dtype == torch.float64)), None
+
+
+class _LongSum(nn.Linear):
+    fp64_bias = 0.0
+
+    def forward(self, x):
+        return _SummedInTurn.apply(super().forward(x), self.fp64_bias)
+
+
+def long_sum(device):
+    return _LongSum(WIDTH, WIDTH).to(device), (torch.randn(4, WIDTH, device=device),)
+
+
+def other_backward_in_fp64(device):
+    model, example = long_sum(device)
+    model.fp64_bias = 0.01
+    return model, example

@@ -74,6 +74,17 @@ def test_an_upgrade_is_advised_only_to_a_torch_on_which_the_broken_op_was_tried(
     assert len(plots.version_map(cells).axes) == 3
 
 
+def test_a_release_is_not_nearer_to_safe_for_lacking_an_op():
+    faults = {(liger, "swiglu"): "kernel dropped" for liger in LIGERS}
+    faults |= {(liger, "rope", "function"): "kernel dropped" for liger in LIGERS[1:]} | {
+        ("0.6.0", "rope"): "absent"
+    }
+    advice = " ".join(sentences.map_advice(cells_with(faults, ["2.10.0"])))
+    assert (
+        "Nearest are 0.6.1 to 0.8.0, which you can use for all but swiglu and rope (function only)." in advice
+    )
+
+
 def test_a_map_without_ops_is_one_of_the_layer_norm_module(tmp_path):
     old = [{"torch": "2.10.0", "mode": "compiled", "liger": "0.6.2", "outcome": "correct"}]
     new = [
@@ -118,7 +129,7 @@ def test_doctor_names_the_op_that_the_installed_liger_loses(tmp_path):
     assert status == 1 and "drops a kernel of swiglu, so" in told and "Upgrade to torch 2.11" in told
     cells = json.loads((tmp_path / "cells.json").read_text())["releases"]
     dropped = {(cell["op"], cell["location"]) for cell in cells if not cell["outcome"].startswith("correct")}
-    assert len(cells) == 22 and dropped == {("swiglu", "liger_kernel/ops/swiglu.py:79")}
+    assert len(cells) == 26 and dropped == {("swiglu", "liger_kernel/ops/swiglu.py:79")}
 
 
 @pytest.mark.long

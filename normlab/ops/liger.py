@@ -48,7 +48,7 @@ def gated(mlp_class: Any, activation_name: str, function: Any, activation: Any) 
     }
 
 
-def plain_rms_norm(x: torch.Tensor, weight: torch.Tensor, casting_mode: str = "llama") -> torch.Tensor:
+def plain_rms_norm(x: torch.Tensor, weight: torch.Tensor, casting_mode: str) -> torch.Tensor:
     wide = x if casting_mode == "none" else x.float()
     normed = wide * (wide.square().mean(-1, keepdim=True) + EPS).rsqrt()
     return (normed * weight).to(x.dtype) if casting_mode == "gemma" else normed.to(x.dtype) * weight
@@ -78,14 +78,14 @@ def rms_norm(casting_mode: str) -> Forms:
     )
 
 
-def fused_add_rms_norm() -> Forms:
+def fused_add_rms_norm(casting_mode: str) -> Forms:
     from liger_kernel.transformers.functional import liger_fused_add_rms_norm
     from liger_kernel.transformers.fused_add_rms_norm import LigerFusedAddRMSNorm
 
     return with_parameters(
-        LigerFusedAddRMSNorm(WIDTH, EPS),
-        lambda x, residual, weight: liger_fused_add_rms_norm(x, residual, weight, EPS),
-        lambda x, residual, weight: (plain_rms_norm(x + residual, weight), x + residual),
+        LigerFusedAddRMSNorm(WIDTH, EPS, casting_mode=casting_mode),
+        lambda x, skip, weight: liger_fused_add_rms_norm(x, skip, weight, EPS, casting_mode=casting_mode),
+        lambda x, skip, weight: (plain_rms_norm(x + skip, weight, casting_mode), x + skip),
         normal((ROWS, WIDTH), (ROWS, WIDTH)),
     )
 
@@ -156,11 +156,12 @@ def cross_entropy() -> Forms:
     )
 
 
+CASTING_MODES = "casting_mode=llama", "casting_mode=gemma", "casting_mode=none"
 # Each op, with the settings that it is tried in, if it takes one.
 OPS: dict[Callable[..., Forms], tuple[str, ...]] = {
     layer_norm: (),
-    rms_norm: ("casting_mode=llama", "casting_mode=gemma", "casting_mode=none"),
-    fused_add_rms_norm: (),
+    rms_norm: CASTING_MODES,
+    fused_add_rms_norm: CASTING_MODES,
     group_norm: (),
     swiglu: (),
     geglu: (),

@@ -5,7 +5,7 @@ from packaging.version import Version
 
 from normlab.core.finding import listed
 from normlab.core.outcomes import FAULTS, SILENTLY_WRONG, Outcome
-from normlab.show.release_map import completed, qualifier, spans, torch_names
+from normlab.show.release_map import CALL, completed, qualifier, spans, torch_names
 
 KEEP_OUT = (
     "module.forward = torch.compiler.disable(module.forward) for a module, "
@@ -92,28 +92,35 @@ def broken_ops(release: pd.DataFrame, outcomes: tuple[str, ...] = _UNSAFE) -> li
     ]
 
 
-def _choice_of_liger(table: pd.DataFrame) -> str:
-    tried = list(table["liger"].unique())
-    broken = {str(liger): broken_ops(release) for liger, release in table.groupby("liger", sort=False)}
-    fewest = min(map(len, broken.values()))
-    best: dict[str, list[str]] = {}
-    for liger, ops in broken.items():
-        if len(ops) == fewest:
-            best.setdefault(listed(ops), []).append(liger)
-    if not fewest:
-        safe = (
-            "every Liger release tried" if len(best[""]) == len(tried) else f"Liger {spans(best[''], tried)}"
+def _nearest(releases: dict[str, pd.DataFrame]) -> list[str]:
+    """Those for which no other release gets the same calls right, and more."""
+    right = {
+        liger: set(
+            release[~release["outcome"].isin((*_UNSAFE, Outcome.ABSENT))][CALL].itertuples(index=False)
         )
-        return f"you can use {safe} for {_scope(table)}."
-    nearest = "; ".join(
-        f"{spans(ligers, tried)}, which you can use for all but {ops}" for ops, ligers in best.items()
+        for liger, release in releases.items()
+    }
+    return [liger for liger, calls in right.items() if not any(calls < other for other in right.values())]
+
+
+def _choice_of_liger(table: pd.DataFrame) -> str:
+    releases = {str(liger): release for liger, release in table.groupby("liger", sort=False)}
+    tried = list(releases)
+    if safe := [liger for liger, release in releases.items() if not broken_ops(release)]:
+        which = "every Liger release tried" if safe == tried else f"Liger {spans(safe, tried)}"
+        return f"you can use {which} for {_scope(table)}."
+    by_loss: dict[str, list[str]] = {}
+    for liger in _nearest(releases):
+        by_loss.setdefault(listed(broken_ops(releases[liger])), []).append(liger)
+    nearest = (
+        f"{spans(ligers, tried)}, which you can use for all but {ops}" for ops, ligers in by_loss.items()
     )
-    return f"no Liger release tried is safe for every op. Nearest are {nearest}."
+    return f"no Liger release tried is safe for every op. Nearest are {'; '.join(nearest)}."
 
 
 def _first_cure(cells: pd.DataFrame) -> str | None:
     """The oldest real torch that has a right result for every call that another one spoils."""
-    keys = ["liger", "op", "setting", "entry"]
+    keys = ["liger", *CALL]
     spoiled = set(cells[cells["outcome"].isin(SILENTLY_WRONG)][keys].itertuples(index=False))
     real = cells[cells["stack"] != "replay"]
     for stack in sorted(real["stack"].unique(), key=Version):

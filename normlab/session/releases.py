@@ -8,13 +8,13 @@ import importlib.metadata
 import importlib.util
 import re
 import shutil
-import tempfile
 from pathlib import Path
 
 from filelock import FileLock
 from packaging.version import Version
 
 from normlab.core.cache import cache_folder
+from normlab.core.cleanup import ScratchFolder
 from normlab.core.errors import UsageError
 from normlab.session import index
 
@@ -61,7 +61,7 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _download(version: str, folder: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
+    with ScratchFolder(str(folder.parent)) as staging:
         download = Path(staging) / "download"
         try:
             index.pip(

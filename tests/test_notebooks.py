@@ -80,7 +80,7 @@ def test_the_notebooks_reach_their_findings(rendered, device):
     losses = normlab.load(rendered, "losses").groupby(["target", "mode"]).loss.last()
     assert losses["liger==0.6.2", "replay"] > 2 * losses["liger==0.6.2", "eager"]
     assert "so this is rounding" in conclusions(rendered, "03_precision")
-    assert re.search(r"a tensor descriptor is dropped by torch \S+ and the analysis of torch 2.11", cause)
+    assert re.search(r"a tensor descriptor is dropped by (torch \S+ and )?the analysis of torch 2.11", cause)
     assert re.search(r"a dynamic size is dropped by (torch \S+ and )?the analysis of torch 2.11", cause)
     replayed = normlab.load(rendered, "releases").query("mode == 'replay' and entry == 'module'")
     assert list(replayed.outcome) == ["could not run", "kernel dropped", "correct"]

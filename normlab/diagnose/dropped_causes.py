@@ -12,6 +12,7 @@ _HIDE_IT = "wrap the call in torch.library.custom_op or torch.compiler.disable."
 _NOT_YOURS = f"If the kernel is not yours, upgrade its package, or {_HIDE_IT}"
 _KEPT_SINCE_2_11 = "torch 2.11 and later keep the launch."
 _STILL_DROPPED = "Upgrading does not help: torch 2.14 drops it too."
+_KEPT_BY_2_16 = "torch 2.14 drops it too, and torch 2.16 gets it right."
 
 
 @dataclass(frozen=True)
@@ -79,5 +80,5 @@ _EXPLANATIONS = {
 
 def explain(cause: Cause) -> Explanation:
     words, culprits = _EXPLANATIONS[cause.name], listed(cause.culprits)
-    upgrading = _STILL_DROPPED if cause.culprits == ("tt.descriptor_reduce",) else words.upgrading
+    upgrading = _KEPT_BY_2_16 if cause.culprits == ("tt.descriptor_reduce",) else words.upgrading
     return Explanation(words.why.format(culprits=culprits), words.remedy.format(culprits=culprits), upgrading)

@@ -16,6 +16,7 @@ class Outcome(StrEnum):
 
 
 SILENTLY_WRONG = (Outcome.DROPPED, Outcome.WRONG)
-FAULTS = (*SILENTLY_WRONG, Outcome.RAISED, Outcome.WRONG_IN_EAGER)
+BROKEN_BY_COMPILING = (*SILENTLY_WRONG, Outcome.RAISED)
+FAULTS = (*BROKEN_BY_COMPILING, Outcome.WRONG_IN_EAGER)
 # What a row means if it lacks these keys, as those of older data files do.
 CELL_DEFAULTS = {"op": "layer_norm", "entry": "module", "setting": "", "pass": "", "location": ""}

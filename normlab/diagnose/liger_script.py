@@ -1,12 +1,12 @@
 """Writes a script for a cell of the map of releases, with nothing in it but torch and Liger."""
 
 import ast
-import textwrap
 from pathlib import Path
 from typing import Any
 
 from normlab.core.cases import DTYPES, LigerCall
 from normlab.core.outcomes import Outcome
+from normlab.diagnose.script import comment_lines
 from normlab.ops.source import rendered, source_in
 
 _CATALOGUE = Path(__file__).parents[1] / "ops" / "liger.py"
@@ -47,7 +47,7 @@ def liger_script(cell: dict[str, Any]) -> str:
     ]
     return rendered(
         _TEMPLATE,
-        header=[line for text in paragraphs for line in textwrap.wrap(" ".join(text.split()), 100)],
+        header=comment_lines(paragraphs),
         cell=cell,
         keywords=", ".join(f"{name}={value!r}" for name, value in call.keywords.items()),
         torch=LAST_OLD_TORCH if is_replay else cell["torch"],

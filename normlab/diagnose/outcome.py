@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from normlab.core.finding import listed
 from normlab.core.measurement import Measurement, Reason, Role
 from normlab.core.outcomes import Outcome
-from normlab.diagnose.dropped import Pair, dropped_launches
+from normlab.diagnose.dropped import Pair, dropped_kernels, dropped_launches
 from normlab.diagnose.miscompiled import spoiled_by_compiling
 
 Summary = dict[str, str]
@@ -40,7 +40,7 @@ def outcome_of(pair: Pair) -> Summary:
     failures = compiled.evidence.analysis_failures
     swallowed = list(dict.fromkeys(f"{each.location}: {each.exception}" for each in failures))
     if dropped := dropped_launches(compiled, eager):
-        kernels = list(dict.fromkeys(launch.kernel for launch in dropped))
+        kernels = dropped_kernels(compiled, eager)
         passes = ("forward" if name in eager.evidence.forward_launches else "backward" for name in kernels)
         return summary(
             Outcome.DROPPED, "; ".join([", ".join(kernels), *swallowed]), passes, dropped[0].location

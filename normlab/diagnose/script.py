@@ -21,6 +21,10 @@ _TEMPLATE = Path(__file__).with_name("templates") / "script.py.j2"
 _BEHAVIOURS = ("input-overwritten", "out-of-bounds")
 
 
+def comment_lines(paragraphs: list[str]) -> list[str]:
+    return [line for paragraph in paragraphs for line in textwrap.wrap(" ".join(paragraph.split()), 100)]
+
+
 def header(finding: Finding, session: Session) -> list[str]:
     case, environment = finding.case, session.environment
     release = (
@@ -31,7 +35,7 @@ def header(finding: Finding, session: Session) -> list[str]:
         f"Seen on {environment['device']} ({environment['kernels']} kernels), torch {environment['torch']}, "
         f"Triton {environment['triton']}, Python {environment['python']}{release}.",
     ]
-    return [line for paragraph in paragraphs for line in textwrap.wrap(" ".join(paragraph.split()), 100)]
+    return comment_lines(paragraphs)
 
 
 def replay_source(case: Case) -> str:

@@ -19,8 +19,12 @@ PATIENCE_SECONDS = 2.0  # a worker takes longer than this to start, so a quicker
 MOST_WORKERS = 6
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
 def _worker_limit(most: int) -> int:
-    return int(os.environ.get("NORMLAB_WORKERS") or min(most, len(os.sched_getaffinity(0))))
+    return int(os.environ.get("NORMLAB_WORKERS") or min(most, cores()))
 
 
 class Pool:

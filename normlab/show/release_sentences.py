@@ -4,7 +4,7 @@ import pandas as pd
 from packaging.version import Version
 
 from normlab.core.finding import listed
-from normlab.core.outcomes import FAULTS, SILENTLY_WRONG, Outcome
+from normlab.core.outcomes import BROKEN_BY_COMPILING, FAULTS, SILENTLY_WRONG, Outcome
 from normlab.show.release_map import CALL, completed, qualifier, spans, torch_names
 
 KEEP_OUT = (
@@ -138,7 +138,7 @@ def map_advice(cells: pd.DataFrame) -> list[str]:
         untried = " The other ops were not tried there." * (table["op"].nunique() < cells["op"].nunique())
         choices.setdefault(_choice_of_liger(table) + untried, []).append(str(stack))
     advice = [f"On {torch_names(stacks, cells)}, {choice}" for choice, stacks in choices.items()]
-    if not cells["outcome"].isin((*SILENTLY_WRONG, Outcome.RAISED)).any():
+    if not cells["outcome"].isin(BROKEN_BY_COMPILING).any():
         return advice
     if cells["outcome"].isin(SILENTLY_WRONG).any() and (cure := _first_cure(cells)):
         advice.insert(

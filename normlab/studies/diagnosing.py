@@ -8,7 +8,7 @@ import pandas as pd
 from normlab.core.cases import REFERENCE, Case
 from normlab.core.errors import UsageError
 from normlab.core.finding import listed
-from normlab.core.outcomes import SILENTLY_WRONG, Outcome
+from normlab.core.outcomes import BROKEN_BY_COMPILING, SILENTLY_WRONG, Outcome
 from normlab.diagnose.outcome import outcome_of
 from normlab.params.parameters import parse
 from normlab.session.releases import installed_liger
@@ -75,7 +75,7 @@ def _without_liger(mode: str, torch: str) -> Diagnosis:
 
 
 def _remedies(cells: pd.DataFrame, drops_after_failure: bool) -> list[str]:
-    if not cells["outcome"].isin((*SILENTLY_WRONG, Outcome.RAISED)).any():
+    if not cells["outcome"].isin(BROKEN_BY_COMPILING).any():
         return []
     upgrade = [_UPGRADE] * (drops_after_failure and bool((cells["outcome"] == Outcome.DROPPED).any()))
     return [

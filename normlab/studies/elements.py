@@ -4,21 +4,22 @@ import numpy as np
 import pandas as pd
 
 from normlab.core.measurement import Measurement
+from normlab.session.limits import MAX_ELEMENTS_BROUGHT_BACK
 from normlab.show.results import Results
 from normlab.studies.judging import judge, tensors
-
-MOST_ELEMENTS = 2**24  # of a case that is brought back whole
 
 
 def _tensor_to_show(results: Results) -> tuple[Measurement, str] | None:
     """The worst one in the first fault's case. Only where there is no fault will the first output do."""
     cases = [finding.case for finding in results.faults] + [each.case for each in results if each.faulty]
-    for case in (case for case in cases if case.elements <= MOST_ELEMENTS):
+    for case in (case for case in cases if case.elements <= MAX_ELEMENTS_BROUGHT_BACK):
         measurement = judge([case]).one()
         faulty = {name: measurement.tensors[name] for name in measurement.faulty}
         if excesses := {name: tensor.excess for name, tensor in faulty.items() if tensor.elements}:
             return measurement, max(excesses, key=excesses.__getitem__)
-    sound = [each for each in results if each.first.elements and each.case.elements <= MOST_ELEMENTS]
+    sound = [
+        each for each in results if each.first.elements and each.case.elements <= MAX_ELEMENTS_BROUGHT_BACK
+    ]
     return (sound[0], next(iter(sound[0].tensors))) if sound and not cases else None
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -18,6 +17,7 @@ from normlab.core.files import write_whole
 from normlab.core.outcomes import SILENTLY_WRONG, Outcome
 from normlab.diagnose.outcome import Summary, outcome_of, summary
 from normlab.session import environments
+from normlab.session.pool import cores
 from normlab.session.releases import liger_has, liger_releases
 from normlab.session.session import Session, shared_session
 from normlab.session.sources import own_fingerprint
@@ -49,10 +49,6 @@ class Cell:
         return Case(
             self.target, self.mode, self.dtype, (1,), op=REFERENCE, reference=reference, liger_call=self.call
         )
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def chosen_releases(wanted: Sequence[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """The tilings that `tune.py` tries: those that cover a row with a plausible load on each thread."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 from triton import cdiv
@@ -28,9 +29,12 @@ def _held(width: int, element_bytes: int, most_per_thread: int) -> Iterator[Tili
 def forward_tilings(width: int, element_bytes: int) -> Iterator[Tiling]:
     yield from _held(width, element_bytes, most_per_thread=64)
     if width >= 16384:
-        for align, warps, vectors, hold in product(_alignments(width), (16, 32), (1, 2), (False, True)):
+        align = VECTOR_BYTES // element_bytes if width % 4 else 1
+        for warps, vectors in product((16, 32), (1, 2)):
             block = warps * WARP * vectors * VECTOR_BYTES // element_bytes
-            yield Tiling(1, block, cdiv(width + align - 1, block), warps, align, run=512, hold_first=hold)
+            chunks = cdiv(width, block)
+            for held in {0, 1, chunks // 2, min(chunks, MOST_CHUNKS)}:
+                yield Tiling(1, block, chunks, warps, align, run=512, held=held, packed=element_bytes == 2)
 
 
 def _sliced(width: int) -> Iterator[Tiling]:
@@ -46,3 +50,10 @@ def backward_tilings(width: int, element_bytes: int) -> Iterator[Tiling]:
     yield from _held(width, element_bytes, most_per_thread=48)
     if width > 8192:
         yield from _sliced(width)
+
+
+def prefetching_tilings(current: Tiling) -> Iterator[Tiling]:
+    """Backward's, with the tile that it has now."""
+    for stages, further, late, in_turns in product((1, 2, 3, 4), (0, 1), (False, True), (False, True)):
+        if ahead := stages - 1 + further:
+            yield replace(current, stages=stages, ahead=ahead, late=late, in_turns=in_turns)

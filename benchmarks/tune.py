@@ -1,4 +1,4 @@
-"""Looks for tilings that beat those in the shared kernels' tuning.py. It needs a GPU to itself.
+"""Looks for tilings that beat those in the shared kernels' tuning.py and h100.py. It needs a GPU to itself.
 
     python benchmarks/tune.py tilings.csv
 
@@ -25,15 +25,17 @@ from torch import Tensor
 
 import triton_layernorm
 from normlab.ops.norm import timing
-from tilings import backward_tilings, forward_tilings
-from triton_layernorm import passes, plans
+from tilings import backward_tilings, forward_tilings, prefetching_tilings
+from triton_layernorm import plans
+from triton_layernorm.functional import forget_plans
+from triton_layernorm.launch import hardware_of
 from triton_layernorm.tuning import Tiling
 
 OPS = ("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm")
 WIDTHS = (50257, 4096, 8192, 5120, 16384, 1024, 128, 65536)  # what is last is lost if time runs out
 DTYPE = torch.bfloat16
 STAGES = (2, 3, 4)
-PROGRAMS_PER_PROCESSOR = (0.75, 0.87, 1, 2, 3, 4, 6, 8)
+PROGRAMS_PER_PROCESSOR = (0.87, 1, 1.5, 1.75, 2, 3, 3.5, 4, 6, 7, 8)
 BRIEF_CALLS = 8
 
 
@@ -67,28 +69,26 @@ class Problem(NamedTuple):
 
     def current(self) -> Tiling:
         added = DTYPE if self.adds else None
-        layout = plans.Layout(torch.device(self.device), self.width, DTYPE, DTYPE, None, DTYPE, added, added)
+        dtypes = DTYPE, DTYPE, None, DTYPE, added, added
+        layout = plans.Layout(torch.device(self.device), self.width, *dtypes, self.op.endswith("layer_norm"))
         return getattr(plans, f"{self.direction}_tiling")(layout)
 
     def candidates(self) -> list[Tiling]:
         if self.direction == "forward":
             return list(forward_tilings(self.width, DTYPE.itemsize))
         tilings = backward_tilings(self.width, DTYPE.itemsize)
-        return [replace(tiling, stages=stages) for tiling, stages in product(tilings, STAGES)]
+        plain = [replace(tiling, stages=stages) for tiling, stages in product(tilings, STAGES)]
+        can_prefetch = hardware_of(torch.device(self.device)).h100
+        return plain + list(prefetching_tilings(self.current()) if can_prefetch else ())
 
     @contextmanager
     def tiled(self, tiling: Tiling) -> Iterator[None]:
         try:
-            _forget_plans()
+            forget_plans()
             with patch.object(plans, f"{self.direction}_tiling", lambda layout: tiling):
                 yield
         finally:
-            _forget_plans()
-
-
-def _forget_plans() -> None:
-    for cache in (passes.passes_for, passes.passes_of, plans.forward_plan, plans.backward_plan):
-        cache.cache_clear()
+            forget_plans()
 
 
 def _build(job: tuple[Problem, Tiling]) -> tuple[Problem, Tiling, str]:

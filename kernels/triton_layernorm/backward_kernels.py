@@ -14,7 +14,7 @@ is the residual's gradient too, which needs a tensor of its own, DResidual, only
 import triton
 import triton.language as tl
 
-from triton_layernorm.mailbox_kernels import collect, post, request
+from triton_layernorm.prefetch_kernels import prefetch_for_backward
 from triton_layernorm.statistics_kernels import load_statistics, normalise
 from triton_layernorm.tile_kernels import (
     in_row,
@@ -43,9 +43,8 @@ def zero_tile(ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, TYP
 def load_weight(Weight, lanes, lead, WIDTH: tl.constexpr, ROWS: tl.constexpr, OFFSET: tl.constexpr):
     chunks = ()
     for i in tl.static_range(len(lanes)):
-        chunks = chunks + (
-            1.0 if Weight is None else load_parameter(Weight, lanes[i], lead, WIDTH, ROWS, OFFSET),
-        )
+        column, inside = lanes[i] - lead, in_row(lanes[i], lead, WIDTH)
+        chunks = chunks + (1.0 if Weight is None else load_parameter(Weight, column, inside, ROWS, OFFSET),)
     return chunks
 
 
@@ -99,7 +98,7 @@ def store_share(Shares, group, half: tl.constexpr, share, lanes, lead, WIDTH: tl
         tl.store(start + (lanes[i] - lead), tl.sum(share[i], 0)[None, :], mask=in_row(lanes[i], lead, WIDTH))
 
 
-@triton.jit(do_not_specialize=["rows", "bundle", "row_gap", "bundle_gap"])
+@triton.jit(do_not_specialize=["rows", "turn", "bundle", "row_gap", "bundle_gap"])
 def layer_norm_backward(
     DY,
     DSum,
@@ -110,6 +109,7 @@ def layer_norm_backward(
     DResidual,
     Shares,
     rows: tl.int64,
+    turn: tl.int32,
     bundle,
     row_gap,
     bundle_gap,
@@ -121,20 +121,30 @@ def layer_norm_backward(
     CHUNKS: tl.constexpr,
     ALIGN: tl.constexpr,
     STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
+    LATE: tl.constexpr,
     NEEDS_DW: tl.constexpr,
     NEEDS_DB: tl.constexpr,
 ):
     """Each program walks down tiles of whole rows. DX is None if it is not needed.
 
     The number of programs is a multiple of ALIGN, so all the tiles of one program have the same lead.
+
+    With AHEAD, each step prefetches a tile that many steps ahead, at its start or, if LATE, half way through.
+    At each step it prefetches for the program `turn` further on than the last time, and so with 0 for itself.
     """
-    group = tl.program_id(0)
+    group, groups = tl.program_id(0), tl.num_programs(0)
     lead = tile_lead(group, WIDTH, ALIGN)
     lanes = tile_lanes(0, BLOCK, CHUNKS)
     weight = load_weight(Weight, lanes, lead, WIDTH, ROWS, OFFSET)
     dw, db = zero_tile(ROWS, BLOCK, CHUNKS), zero_tile(ROWS, BLOCK, CHUNKS)
+    served = group
 
-    for tile in tl.range(group, tile_count(rows, ROWS, ALIGN), tl.num_programs(0), num_stages=STAGES):
+    for tile in tl.range(group, tile_count(rows, ROWS, ALIGN), groups, num_stages=STAGES):
+        served = tl.where(served + turn < groups, served + turn, served + turn - groups)
+        upcoming = tl.cast(tile + (AHEAD * groups + served - group), tl.int64) * (ROWS * WIDTH)
+        if AHEAD and not LATE:
+            prefetch_for_backward(X, DY, DSum, upcoming, ROWS * WIDTH, rows * WIDTH, 0)
         row = tile_rows(tile, ROWS, ALIGN)
         Source = skip_gaps(X, row, bundle, row_gap, bundle_gap)
         x = widen(load_tile(Source, row, rows, lanes, lead, WIDTH, ALIGN))
@@ -144,6 +154,8 @@ def layer_norm_backward(
         dw, db = accumulate(dw, db, xhat, dy)
         if DX is not None:
             sums = row_sums(xhat, g, CENTRED)
+            if AHEAD and LATE:
+                prefetch_for_backward(X, DY, DSum, upcoming, ROWS * WIDTH, rows * WIDTH, 0)
             if DSum is not None:
                 dsum = load_tile(DSum, row, rows, lanes, lead, WIDTH, ALIGN)
             for i in tl.static_range(CHUNKS):
@@ -153,115 +165,6 @@ def layer_norm_backward(
                 store_chunk(DX, dx, row, row < rows, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
                 if DResidual is not None:
                     store_chunk(DResidual, dx, row, row < rows, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
-
-    if NEEDS_DW:
-        store_share(Shares, group, 0, dw, lanes, lead, WIDTH)
-    if NEEDS_DB:
-        store_share(Shares, group, 1, db, lanes, lead, WIDTH)
-
-
-@triton.jit
-def pack(x, dy):
-    """x and dy in as few registers as will hold them: a 16-bit value alone would take a whole one."""
-    chunks = ()
-    for i in tl.static_range(len(x)):
-        if x[i].dtype.primitive_bitwidth == 16 and dy[i].dtype.primitive_bitwidth == 16:
-            low = x[i].to(tl.uint16, bitcast=True).to(tl.uint32)
-            high = dy[i].to(tl.uint16, bitcast=True).to(tl.uint32)
-            chunks = chunks + (((high << 16) | low,),)
-        else:
-            chunks = chunks + ((x[i], dy[i]),)
-    return chunks
-
-
-@triton.jit
-def unpack(chunks, X_TYPE: tl.constexpr, DY_TYPE: tl.constexpr):
-    """What `pack` was given, in fp32."""
-    x, dy = (), ()
-    for i in tl.static_range(len(chunks)):
-        if len(chunks[i]) == 1:
-            x = x + (chunks[i][0].to(tl.uint16).to(X_TYPE, bitcast=True),)
-            dy = dy + ((chunks[i][0] >> 16).to(tl.uint16).to(DY_TYPE, bitcast=True),)
-        else:
-            x, dy = x + (chunks[i][0],), dy + (chunks[i][1],)
-    return widen(x), widen(dy)
-
-
-@triton.jit(do_not_specialize=["rows", "bundle", "row_gap", "bundle_gap"])
-def layer_norm_backward_sliced(
-    DY,
-    DSum,
-    X,
-    Weight,
-    Statistics,
-    DX,
-    DResidual,
-    Shares,
-    Mailbox,
-    rows: tl.int64,
-    bundle,
-    row_gap,
-    bundle_gap,
-    WIDTH: tl.constexpr,
-    CENTRED: tl.constexpr,
-    OFFSET: tl.constexpr,
-    BLOCK: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    ALIGN: tl.constexpr,
-    SLICES: tl.constexpr,
-    SLOTS: tl.constexpr,
-    STAGES: tl.constexpr,
-    NEEDS_DW: tl.constexpr,
-    NEEDS_DB: tl.constexpr,
-    POST: tl.constexpr,
-    COLLECT: tl.constexpr,
-):
-    """A group of SLICES programs walks down the rows, each keeping to its own columns.
-
-    dx needs sums over the whole row, so a program posts its own and writes the row's dx one step later, when
-    the others' have had time to arrive. With both POST and COLLECT the programs wait for each other if they
-    must. Launched once with each they never wait, and give the same bits. With neither, dx is skipped.
-    """
-    CONCURRENT: tl.constexpr = POST and COLLECT
-    group, slice_index = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES
-    groups = tl.num_programs(0) // SLICES
-    lanes = tile_lanes(slice_index * (BLOCK * CHUNKS), BLOCK, CHUNKS)
-    lead = tile_lead(group, WIDTH, ALIGN)
-    weight = load_weight(Weight, lanes, lead, WIDTH, 1, OFFSET)
-    dw, db = zero_tile(1, BLOCK, CHUNKS), zero_tile(1, BLOCK, CHUNKS)
-    X_TYPE: tl.constexpr = X.dtype.element_ty
-    DY_TYPE: tl.constexpr = DY.dtype.element_ty
-    held = pack(zero_tile(1, BLOCK, CHUNKS, X_TYPE), zero_tile(1, BLOCK, CHUNKS, DY_TYPE))
-    held_statistics = zero_tile(1, 1, 3 if CENTRED else 1)
-
-    for step in tl.range(group, rows + groups, groups, num_stages=STAGES):
-        row = tile_rows(step, 1, ALIGN)
-        x = load_tile(skip_gaps(X, row, bundle, row_gap, bundle_gap), row, rows, lanes, lead, WIDTH, ALIGN)
-        dy = load_tile(DY, row, rows, lanes, lead, WIDTH, ALIGN)
-        statistics = load_statistics(Statistics, row, rows, CENTRED)
-        if COLLECT:
-            # The first step holds no row yet. It reads its own row's sums, and stores nothing.
-            held_step = tl.maximum(step - groups, group)
-            requested = request(Mailbox, held_step, SLICES, SLOTS, CONCURRENT)
-        xhat, g = xhat_and_g(widen(x), widen(dy), weight, statistics)
-        dw, db = accumulate(dw, db, xhat, widen(dy))
-        if POST:
-            post(Mailbox, step, slice_index, row_sums(xhat, g, CENTRED), SLICES, CONCURRENT)
-        if COLLECT:
-            sums = collect(requested, SLICES, CONCURRENT)
-            held_x, held_dy = unpack(held, X_TYPE, DY_TYPE)
-            xhat, g = xhat_and_g(held_x, held_dy, weight, held_statistics)
-            if DSum is not None:
-                dsum = load_tile(DSum, tile_rows(held_step, 1, ALIGN), rows, lanes, lead, WIDTH, ALIGN)
-            for i in tl.static_range(CHUNKS):
-                dx = input_gradient(xhat[i], g[i], held_statistics, sums, WIDTH)
-                if DSum is not None:
-                    dx += dsum[i].to(tl.float32)
-                held_row, exists = row - groups, row >= groups
-                store_chunk(DX, dx, held_row, exists, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
-                if DResidual is not None:
-                    store_chunk(DResidual, dx, held_row, exists, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
-            held, held_statistics = pack(x, dy), statistics
 
     if NEEDS_DW:
         store_share(Shares, group, 0, dw, lanes, lead, WIDTH)

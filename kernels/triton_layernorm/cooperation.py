@@ -1,7 +1,8 @@
-"""Whether backward may use a cooperative launch, which starts only when all its programs fit on the GPU.
+"""Whether backward's programs may count on each other, which they can only with the GPU to themselves.
 
-It therefore waits for any other resident kernel to end. If that kernel is a receive which in turn waits for
-this rank's gradients, the job is deadlocked.
+A cooperative launch starts only when all its programs fit on the GPU, so it waits for any other resident
+kernel to end. If that kernel is a receive which in turn waits for this rank's gradients, the job is
+deadlocked. And programs that prefetch for each other waste that work once they fall out of step.
 """
 
 import os

@@ -11,14 +11,12 @@ import triton.language as tl
 
 from triton_layernorm.statistics_kernels import (
     centred_statistics,
-    normalise,
     standardise,
     store_statistics,
     uncentred_statistics,
 )
 from triton_layernorm.tile_kernels import (
     in_row,
-    load_chunk,
     load_parameter,
     load_tile,
     skip_gaps,
@@ -31,15 +29,15 @@ from triton_layernorm.tile_kernels import (
 
 
 @triton.jit
-def affine(xhat, Weight, Bias, lane, lead, WIDTH: tl.constexpr, OFFSET: tl.constexpr):
+def affine(xhat, Weight, Bias, column, inside, OFFSET: tl.constexpr):
     ROWS: tl.constexpr = xhat.shape[0]
     if Weight is not None and Bias is not None:
-        weight = load_parameter(Weight, lane, lead, WIDTH, ROWS, OFFSET)
-        xhat = tl.fma(xhat, weight, load_parameter(Bias, lane, lead, WIDTH, ROWS, 0.0))
+        weight = load_parameter(Weight, column, inside, ROWS, OFFSET)
+        xhat = tl.fma(xhat, weight, load_parameter(Bias, column, inside, ROWS, 0.0))
     elif Weight is not None:
-        xhat *= load_parameter(Weight, lane, lead, WIDTH, ROWS, OFFSET)
+        xhat *= load_parameter(Weight, column, inside, ROWS, OFFSET)
     elif Bias is not None:
-        xhat += load_parameter(Bias, lane, lead, WIDTH, ROWS, 0.0)
+        xhat += load_parameter(Bias, column, inside, ROWS, 0.0)
     return xhat
 
 
@@ -111,94 +109,7 @@ def layer_norm_forward(
         statistics = uncentred_statistics(squares, eps, WIDTH)
 
     for i in tl.static_range(CHUNKS):
-        y = affine(standardise(x[i], statistics), Weight, Bias, lanes[i], lead, WIDTH, OFFSET)
+        xhat = standardise(x[i], statistics)
+        y = affine(xhat, Weight, Bias, lanes[i] - lead, in_row(lanes[i], lead, WIDTH), OFFSET)
         store_chunk(Y, y, row, row < rows, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
-    store_statistics(Statistics, row, rows, statistics)
-
-
-@triton.jit
-def first_reading(
-    X, Residual, Sum, row, rows, lane, lead, WIDTH: tl.constexpr, ALIGN: tl.constexpr, EVICTION: tl.constexpr
-):
-    """A chunk of what is normalised, in fp32. EVICTION is for the tensor that the second reading uses."""
-    if Residual is None:
-        x = load_chunk(X, row, rows, lane, lead, WIDTH, ALIGN, EVICTION=EVICTION)
-    else:
-        x = load_chunk(X, row, rows, lane, lead, WIDTH, ALIGN, EVICTION="evict_first")
-        residual = load_chunk(Residual, row, rows, lane, lead, WIDTH, ALIGN, EVICTION="evict_first")
-        x = rounded_sum(x, residual, Sum)
-        store_chunk(Sum, x, row, row < rows, lane, lead, WIDTH, ALIGN, EVICTION=EVICTION)
-    return x.to(tl.float32)
-
-
-@triton.jit(do_not_specialize=["rows", "bundle", "row_gap", "bundle_gap"])
-def layer_norm_forward_streamed(
-    X,
-    Residual,
-    Weight,
-    Bias,
-    Y,
-    Sum,
-    Statistics,
-    rows: tl.int64,
-    eps: tl.float32,
-    bundle,
-    row_gap,
-    bundle_gap,
-    WIDTH: tl.constexpr,
-    CENTRED: tl.constexpr,
-    OFFSET: tl.constexpr,
-    BLOCK: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    ALIGN: tl.constexpr,
-    RUN: tl.constexpr,
-    HOLD_FIRST: tl.constexpr,
-):
-    """Each program reads one row twice, a chunk at a time, the second time from the L2 cache.
-
-    The pivot is the mean of the first chunk. To make that a fair sample of the row, the chunks take turns
-    along it, RUN columns at a time. With HOLD_FIRST that chunk stays in registers and is read only once.
-    """
-    row = tile_rows(tl.program_id(0), 1, 1)
-    tl.assume(tl.program_id(0) < rows)  # which removes the row masks, and their registers
-    lead = tile_lead(tl.program_id(0), WIDTH, ALIGN)
-    index = tl.arange(0, BLOCK)[None, :]
-    first = index // RUN * (RUN * CHUNKS) + index % RUN
-    Source = skip_gaps(X, row, bundle, row_gap, bundle_gap)
-
-    sample = first_reading(
-        Source, Residual, Sum, row, rows, first, lead, WIDTH, ALIGN, "" if HOLD_FIRST else "evict_last"
-    )
-    if CENTRED:
-        end = lead + WIDTH
-        sampled = end // (RUN * CHUNKS) * RUN + tl.minimum(end % (RUN * CHUNKS), RUN) - lead
-        pivot = tl.sum(sample, 1)[:, None] / sampled
-        total = tl.where(in_row(first, lead, WIDTH), sample - pivot, 0.0)
-        squares = total * total
-    else:
-        squares = sample * sample
-    for i in tl.range(1, CHUNKS, loop_unroll_factor=3):
-        lane = first + i * RUN
-        x = first_reading(Source, Residual, Sum, row, rows, lane, lead, WIDTH, ALIGN, "evict_last")
-        if CENTRED:
-            x = tl.where(lane < end, x - pivot, 0.0)
-            total += x
-        squares = tl.fma(x, x, squares)
-    if CENTRED:
-        statistics = centred_statistics(pivot, total, squares, eps, WIDTH)
-    else:
-        statistics = uncentred_statistics(squares, eps, WIDTH)
-
-    if Residual is not None:
-        Source = Sum
-        tl.debug_barrier()  # a thread may read what another has stored
-    # Backwards, since the chunk read last is the likeliest to be in a cache still.
-    for i in range(CHUNKS - 1 if HOLD_FIRST else CHUNKS):
-        lane = first + (CHUNKS - 1 - i) * RUN
-        x = load_chunk(Source, row, rows, lane, lead, WIDTH, ALIGN, EVICTION="evict_first").to(tl.float32)
-        y = affine(normalise(x, statistics), Weight, Bias, lane, lead, WIDTH, OFFSET)
-        store_chunk(Y, y, row, row < rows, lane, lead, WIDTH, ALIGN, EVICTION="evict_first")
-    if HOLD_FIRST:
-        y = affine(normalise(sample, statistics), Weight, Bias, first, lead, WIDTH, OFFSET)
-        store_chunk(Y, y, row, row < rows, first, lead, WIDTH, ALIGN, EVICTION="evict_first")
     store_statistics(Statistics, row, rows, statistics)

@@ -1,13 +1,18 @@
 """The functional forms, which take the cheapest route that is correct."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from triton_layernorm import arguments, eager, ops, sharded
-from triton_layernorm.passes import passes_for
+from triton_layernorm.passes import passes_for, passes_of
+from triton_layernorm.plans import backward_plan, forward_plan
+from triton_layernorm.precedent import Precedent
+from triton_layernorm.strides import is_packed
 
 RMS_EPS = torch.finfo(torch.float32).eps  # torch's default, for 16-bit inputs too
 
@@ -96,32 +101,46 @@ def _norm(
         eps = arguments.as_float("eps", eps)
     if type(offset) is not float:
         offset = arguments.as_float("weight_offset", offset)
-    autocast = torch.is_autocast_enabled("cuda")
+    settings = centred, offset, fp32_sum, torch.is_autocast_enabled("cuda")
+    tensors = x, residual, weight, bias
 
-    if not eager.is_plain(x, residual, weight, bias):
-        results = _by_operator((x, residual, shape, weight, bias), (eps, centred, offset, fp32_sum, autocast))
+    last: list[Any] = [None, None]
+    if not is_dynamo_compiling() and type(x) is Tensor:
+        last = _last_call(x.numel(), shape, residual is None, weight is None, bias is None, settings)
+    precedent, passes = last
+    if precedent and precedent.covers(tensors):
+        are_packed = True
+    elif eager.is_plain(*tensors):
+        signatures = [None if tensor is None else arguments.signature(tensor) for tensor in tensors]
+        passes = passes_for(*signatures[:2], shape, *signatures[2:], *settings)
+        are_packed = all(map(is_packed, tensors))
+        if are_packed:
+            last[:] = Precedent(tensors), passes
+    else:
+        results = _by_operator((x, residual, shape, weight, bias), (eps, *settings))
         return results[0] if residual is None else results
 
-    passes = passes_for(
-        (x.shape, x.dtype, x.device),
-        None if residual is None else (residual.shape, residual.dtype, residual.device),
-        shape,
-        None if weight is None else (weight.shape, weight.dtype, weight.device),
-        None if bias is None else (bias.shape, bias.dtype, bias.device),
-        centred,
-        offset,
-        fp32_sum,
-        autocast,
-    )
     if torch.is_grad_enabled() and (
         x.requires_grad
         or (residual is not None and residual.requires_grad)
         or (weight is not None and weight.requires_grad)
         or (bias is not None and bias.requires_grad)
     ):
-        return eager.apply(x, residual, weight, bias, eps, passes)
-    y, total, _ = passes.forward(x, residual, weight, bias, eps, False)
+        return eager.apply(x, residual, weight, bias, eps, passes, are_packed)
+    y, total, _ = passes.forward(x, residual, weight, bias, eps, False, are_packed)
     return y if total is None else (y, total)
+
+
+@lru_cache(maxsize=1024)
+def _last_call(*kind: Any) -> list[Any]:
+    """A place for the Precedent and the Passes of the latest call of a kind."""
+    return [None, None]
+
+
+def forget_plans() -> None:
+    """For whatever changes the tuning within a process."""
+    for cache in (_last_call, passes_for, passes_of, forward_plan, backward_plan):
+        cache.cache_clear()
 
 
 def _by_operator(operands: tuple[Any, ...], settings: tuple[Any, ...]) -> tuple[Tensor, ...]:

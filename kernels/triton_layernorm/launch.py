@@ -28,7 +28,9 @@ def hardware_of(device: torch.device) -> Hardware:
         shared_bytes = getattr(properties, "shared_memory_per_block_optin", 64 * 1024)
         nvidia = torch.version.hip is None
         warp_size = WARP if nvidia else properties.warp_size
-        return Hardware(properties.multi_processor_count, shared_bytes, nvidia, warp_size=warp_size)
+        processors = properties.multi_processor_count
+        h100 = nvidia and (properties.major, processors) == (9, 132)
+        return Hardware(processors, shared_bytes, nvidia, warp_size=warp_size, h100=h100)
     if _triton_device_type() == device.type:
         return INTERPRETER
     raise RuntimeError(

@@ -4,17 +4,19 @@ A small norm takes less time on the GPU than Python takes to start it, so whatev
 dtypes alone is worked out once, in `passes_for`.
 """
 
+from collections.abc import Callable
 from functools import cache, lru_cache
 from math import prod
 
 import torch
 from torch import Tensor
 
-from triton_layernorm import arguments
+from triton_layernorm import arguments, cooperation
 from triton_layernorm.arguments import Signature
-from triton_layernorm.launch import Launcher, allocator_lookup
+from triton_layernorm.launch import allocator_lookup
 from triton_layernorm.plans import BackwardPlan, Layout, backward_plan, forward_plan
-from triton_layernorm.strides import NO_GAPS, packed, readable
+from triton_layernorm.precedent import Precedent
+from triton_layernorm.strides import NO_GAPS, Gaps, packed, readable
 
 Needs = tuple[bool, bool, bool]  # whether dx, dw and db are needed. The residual's gradient comes with dx
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]  # of x, residual, weight, bias
@@ -30,11 +32,12 @@ def statistics_shape(rows: int, centred: bool) -> tuple[int, int]:
 
 
 class Passes:
-    """Both passes for one input shape."""
+    """Both passes for one input shape. `are_packed` vouches that no tensor needs a copy."""
 
     def __init__(self, layout: Layout, shape: tuple[int, ...], normalized_dimensions: int) -> None:
         self.layout = layout
         self.normalized_shape = shape[-normalized_dimensions:]
+        self.backward_precedent: Precedent | None = None
         self._shape = shape
         self._dimensions = normalized_dimensions
         self._rows = prod(shape[:-normalized_dimensions])
@@ -47,7 +50,7 @@ class Passes:
         self._forward = cache(self._prepare_forward)
         self._backward = cache(self._prepare_backward)
 
-    def _prepare_forward(self, has_gaps: bool, keep_statistics: bool) -> tuple[Launcher, int]:
+    def _prepare_forward(self, has_gaps: bool, keep_statistics: bool) -> tuple[Callable[..., None], int]:
         plan = forward_plan(self.layout, has_gaps, keep_statistics)
         return plan.launch, plan.programs(self._rows)
 
@@ -59,11 +62,12 @@ class Passes:
         bias: Tensor | None,
         eps: float,
         keep_statistics: bool,
+        are_packed: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """y, the sum if there is a residual, and the statistics that `backward` needs if asked for."""
         if self._has_other_gpus and torch.cuda.current_device() != self.layout.device.index:
             with torch.cuda.device(self.layout.device):
-                return self.forward(x, residual, weight, bias, eps, keep_statistics)
+                return self.forward(x, residual, weight, bias, eps, keep_statistics, are_packed)
 
         empty = self._allocator()
         y = empty(*self._y)
@@ -72,10 +76,10 @@ class Passes:
         if self._is_empty:
             return y, total, None if statistics is None else statistics.zero_()
 
-        x, gaps = readable(x, self._dimensions)
-        residual = None if residual is None else packed(residual)
-        weight = None if weight is None else packed(weight)
-        bias = None if bias is None else packed(bias)
+        gaps: Gaps = NO_GAPS
+        if not are_packed:
+            x, gaps = readable(x, self._dimensions)
+            residual, weight, bias = map(packed, (residual, weight, bias))
         launch, programs = self._forward(gaps is not NO_GAPS, keep_statistics)
         launch(programs, (x, residual, weight, bias, y, total, statistics), self._rows, eps, *gaps)
         return y, total, statistics
@@ -93,14 +97,14 @@ class Passes:
 
     def _prepare_backward(
         self, has_gaps: bool, needs: Needs
-    ) -> tuple[BackwardPlan | None, int, list[Allocation | None]]:
-        """The plan, its groups, and how to allocate the gradients and the groups' shares of dw and db."""
+    ) -> tuple[BackwardPlan | None, int, int, list[Allocation | None]]:
+        """The plan, its groups and turn, and how to allocate the gradients and the shares of dw and db."""
         if self._is_empty:
-            return None, 0, [*self._allocations(needs), None]
+            return None, 0, 0, [*self._allocations(needs), None]
         plan = backward_plan(self.layout, has_gaps, *needs)
         groups = plan.groups(self._rows)
         shares = _contiguous((groups * 2 * self.layout.width,), torch.float32) if any(needs[1:]) else None
-        return plan, groups, [*self._allocations(needs), shares]
+        return plan, groups, plan.turn(self._rows), [*self._allocations(needs), shares]
 
     def backward(
         self,
@@ -110,23 +114,26 @@ class Passes:
         weight: Tensor | None,
         statistics: Tensor,
         needs: Needs,
+        are_packed: bool = False,
     ) -> Gradients:
         """None stands for a gradient that is not needed, or is dx. After a fused add, x is the sum."""
         if self._has_other_gpus and torch.cuda.current_device() != self.layout.device.index:
             with torch.cuda.device(self.layout.device):
-                return self.backward(dy, dsum, x, weight, statistics, needs)
+                return self.backward(dy, dsum, x, weight, statistics, needs, are_packed)
 
-        x, gaps = readable(x, self._dimensions)
-        plan, groups, allocations = self._backward(gaps is not NO_GAPS, needs)
+        gaps: Gaps = NO_GAPS
+        if not are_packed:
+            x, gaps = readable(x, self._dimensions)
+            dy, dsum, weight, statistics = map(packed, (dy, dsum, weight, statistics))
+        plan, groups, turn, allocations = self._backward(gaps is not NO_GAPS, needs)
         empty = self._allocator()
         dx, dresidual, dw, db, shares = [None if each is None else empty(*each) for each in allocations]
         if plan is None:
             return dx, dresidual, None if dw is None else dw.zero_(), None if db is None else db.zero_()
 
-        dsum = None if dsum is None else packed(dsum)
-        weight = None if weight is None else packed(weight)
-        tensors = packed(dy), dsum, x, weight, packed(statistics), dx, dresidual, shares
-        plan.walk(groups, tensors, self._rows, *gaps)
+        if turn and not cooperation.is_allowed():
+            turn = 0
+        plan.walk(groups, (dy, dsum, x, weight, statistics, dx, dresidual, shares), self._rows, turn, *gaps)
         if shares is not None:
             plan.finish(plan.finish_programs, (shares, dw, db), groups)
         return dx, dresidual, dw, db

@@ -1,6 +1,6 @@
 """Which kernels to launch for a given width, dtypes and device. A plan serves any number of rows."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from triton_layernorm import cooperation, tuning
-from triton_layernorm.backward_kernels import (
-    layer_norm_backward,
-    layer_norm_backward_sliced,
-    layer_norm_finish,
-)
-from triton_layernorm.forward_kernels import layer_norm_forward, layer_norm_forward_streamed
+from triton_layernorm import cooperation, h100, tuning
+from triton_layernorm.backward_kernels import layer_norm_backward, layer_norm_finish
+from triton_layernorm.forward_kernels import layer_norm_forward
 from triton_layernorm.launch import Launcher, hardware_of
 from triton_layernorm.mailbox_kernels import EMPTY
 from triton_layernorm.tuning import Tiling
+from triton_layernorm.wide_backward_kernels import layer_norm_backward_sliced
+from triton_layernorm.wide_forward_kernels import layer_norm_forward_wide, layer_norm_shift
+
+TURN = 37  # see `layer_norm_backward`: a prime, so that a program soon serves every other
 
 
 class Layout(NamedTuple):
@@ -62,26 +62,47 @@ def _widest(*dtypes: torch.dtype | None) -> int:
 def forward_tiling(layout: Layout) -> Tiling:
     normalised = _widest(layout.x, layout.sum)
     widest = _widest(layout.x, layout.sum, layout.weight, layout.bias, layout.y)
-    return tuning.forward_tiling(layout.width, normalised, widest, hardware_of(layout.device))
+    return tuning.forward_tiling(
+        layout.width, normalised, widest, hardware_of(layout.device), adds=layout.sum is not None
+    )
 
 
 def backward_tiling(layout: Layout) -> Tiling:
-    tensors = 2 if layout.sum is None else 3
-    return tuning.backward_tiling(
-        layout.width, _widest(layout.y, layout.sum), hardware_of(layout.device), tensors
-    )
+    hardware, adds = hardware_of(layout.device), layout.sum is not None
+    element_bytes = _widest(layout.y, layout.sum)
+    tiling = tuning.backward_tiling(layout.width, element_bytes, hardware, tensors=3 if adds else 2)
+    if hardware.h100 and element_bytes == 2:
+        return h100.refined(tiling, layout.width, layout.centred, adds)
+    return tiling
 
 
 class ForwardPlan:
     """One launch, with a program for each tile."""
 
     def __init__(self, layout: Layout, has_gaps: bool, keeps_statistics: bool) -> None:
-        self._tiling = forward_tiling(layout)
-        kernel = layer_norm_forward_streamed if self._tiling.run else layer_norm_forward
-        self.launch = _launcher(kernel, layout, self._tiling)
+        self._tiling = tiling = forward_tiling(layout)
+        launch = _launcher(layer_norm_forward_wide if tiling.run else layer_norm_forward, layout, tiling)
+        shifts = tiling.run and tiling.align > 1 and (layout.weight or layout.bias)
+        self.launch = ShiftedForward(launch, layout, tiling) if shifts else launch
 
     def programs(self, rows: int) -> int:
         return rows if self._tiling.run else _tile_count(rows, self._tiling)
+
+
+class ShiftedForward:
+    """Launches the forward kernel for wide, ragged rows, and gives it its copies of the weight and bias."""
+
+    def __init__(self, launch: Launcher, layout: Layout, tiling: Tiling) -> None:
+        self._launch, self._shift = launch, _launcher(layer_norm_shift, layout, tiling)
+        self._blocks, self._block = tiling.align * tiling.chunks, tiling.block
+
+    def __call__(self, programs: int, tensors: tuple[Tensor | None, ...], *scalars: float | None) -> None:
+        x, residual, weight, bias, *results = tensors
+        copies = [
+            None if each is None else each.new_empty(self._blocks * self._block) for each in (weight, bias)
+        ]
+        self._shift(self._blocks, (weight, bias, *copies))
+        self._launch(programs, (x, residual, *copies, *results), *scalars)
 
 
 class BackwardPlan:
@@ -92,6 +113,11 @@ class BackwardPlan:
     ) -> None:
         hardware = hardware_of(layout.device)
         self._tiling = tiling = backward_tiling(layout)
+        if has_gaps and tiling.ahead:  # only a contiguous tensor is prefetched
+            tiling = replace(tiling, ahead=0, stages=max(tiling.stages, 3))
+        # With less to do in a step than when it was timed, programs would not stay in step.
+        does_all = needs_dx and needs_dw and needs_db == layout.centred
+        self._in_turns = tiling.in_turns and tiling.ahead > 0 and does_all
         resident = round(hardware.processors * tiling.programs_per_processor)
         self._most_groups = max(1, resident // (tiling.slices * tiling.align)) * tiling.align
         self.walk: Launcher | SlicedWalk
@@ -107,6 +133,11 @@ class BackwardPlan:
     def groups(self, rows: int) -> int:
         return min(_tile_count(rows, self._tiling), self._most_groups)
 
+    def turn(self, rows: int) -> int:
+        """0 unless programs prefetch for each other, and there is something to prefetch."""
+        is_long = _tile_count(rows, self._tiling) > self._tiling.ahead * self._most_groups
+        return TURN % self._most_groups if self._in_turns and is_long else 0
+
 
 class SlicedWalk:
     """Launches the backward kernel for rows that several programs share, and gives it its mailbox."""
@@ -121,7 +152,9 @@ class SlicedWalk:
         )
         self._collect = _launcher(kernel, layout, tiling, post=False, collect=needs_dx, **needs)
 
-    def __call__(self, groups: int, tensors: tuple[Tensor | None, ...], rows: int, *gaps: int | None) -> None:
+    def __call__(
+        self, groups: int, tensors: tuple[Tensor | None, ...], rows: int, _: int, *gaps: int | None
+    ) -> None:
         programs = groups * self._slices
         if not self._needs_dx:
             self._collect(programs, (*tensors, None), rows, *gaps)

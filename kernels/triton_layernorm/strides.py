@@ -5,6 +5,7 @@ Triton orders a sum by the alignment it sees, so a kernel for unaligned rows wou
 
 from functools import lru_cache
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,11 +19,13 @@ NO_GAPS = (None, None, None)
 _LIMIT = 2**31  # Triton would give a larger argument another type
 
 
-def packed(tensor: Tensor) -> Tensor:
-    """The tensor, contiguous and 16-byte aligned."""
-    if tensor.is_contiguous() and not tensor.data_ptr() % 16 and not tensor.is_neg():
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+def is_packed(tensor: Tensor | None) -> bool:
+    """Whether it is contiguous and 16-byte aligned, or absent."""
+    return tensor is None or (tensor.is_contiguous() and not tensor.data_ptr() % 16 and not tensor.is_neg())
+
+
+def packed(tensor: Any) -> Any:
+    return tensor if is_packed(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def readable(x: Tensor, normalized_dimensions: int) -> tuple[Tensor, Gaps]:

@@ -14,7 +14,6 @@ vectors of ALIGN elements. Rows that are ALIGN apart have the same lead and shar
 import triton
 import triton.language as tl
 
-EVICT_NORMALLY = tl.constexpr("")
 GAP_UNIT = tl.constexpr(8)  # elements: at least a vector of any dtype
 
 
@@ -67,9 +66,8 @@ def load_chunk(
     lead,
     WIDTH: tl.constexpr,
     ALIGN: tl.constexpr,
-    INDEX: tl.constexpr = 0,
-    CHUNKS: tl.constexpr = 1,
-    EVICTION: tl.constexpr = EVICT_NORMALLY,
+    INDEX: tl.constexpr,
+    CHUNKS: tl.constexpr,
 ):
     """Chunk INDEX of a tile's CHUNKS, in the tensor's dtype, with zeros outside its rows.
 
@@ -82,12 +80,12 @@ def load_chunk(
     address = tensor + row * WIDTH // ALIGN * ALIGN + lane
     if ALIGN == 1 or not HOLDS_END:
         inside = (row < rows) & (lane < WIDTH // ALIGN * ALIGN)
-        chunk = tl.load(address, mask=inside, other=0.0, eviction_policy=EVICTION)
+        chunk = tl.load(address, mask=inside, other=0.0)
     else:
         # A row's last vector reaches into the next row, so the last row must read its tail by elements.
         tail = (lead + WIDTH) // ALIGN * ALIGN
         vectors_end = tl.where(row < rows - 1, tail + ALIGN, tl.where(row < rows, tail, 0))
-        chunk = tl.load(address, mask=lane < vectors_end, other=0.0, eviction_policy=EVICTION)
+        chunk = tl.load(address, mask=lane < vectors_end, other=0.0)
         in_last_tail = (row == rows - 1) & (lane >= tail) & (lane < lead + WIDTH)
         chunk = tl.where(in_last_tail, tl.load(address, mask=in_last_tail), chunk)
     if ALIGN > 1 and (INDEX == 0 or HOLDS_END):
@@ -105,20 +103,19 @@ def store_chunk(
     lead,
     WIDTH: tl.constexpr,
     ALIGN: tl.constexpr,
-    INDEX: tl.constexpr = 0,
-    CHUNKS: tl.constexpr = 1,
-    EVICTION: tl.constexpr = EVICT_NORMALLY,
+    INDEX: tl.constexpr,
+    CHUNKS: tl.constexpr,
 ):
     BLOCK: tl.constexpr = lane.shape[1]
     END: tl.constexpr = WIDTH // BLOCK
     HOLDS_END: tl.constexpr = (INDEX - END) % CHUNKS <= (WIDTH + ALIGN - 1) // BLOCK - END
     address = tensor + row * WIDTH // ALIGN * ALIGN + lane
     if ALIGN == 1 or not (INDEX == 0 or HOLDS_END):
-        tl.store(address, chunk, mask=live & (lane < WIDTH // ALIGN * ALIGN), eviction_policy=EVICTION)
+        tl.store(address, chunk, mask=live & (lane < WIDTH // ALIGN * ALIGN))
     else:
         first, tail = (lead + ALIGN - 1) // ALIGN * ALIGN, (lead + WIDTH) // ALIGN * ALIGN
         in_whole_vector = (lane >= first) & (lane < tail)
-        tl.store(address, chunk, mask=live & in_whole_vector, eviction_policy=EVICTION)
+        tl.store(address, chunk, mask=live & in_whole_vector)
         tl.store(address, chunk, mask=live & in_row(lane, lead, WIDTH) & ~in_whole_vector)
 
 
@@ -139,14 +136,14 @@ def widen(tile):
 
 
 @triton.jit
-def load_parameter(parameter, lane, lead, WIDTH: tl.constexpr, ROWS: tl.constexpr, OFFSET: tl.constexpr):
+def load_parameter(parameter, column, inside, ROWS: tl.constexpr, OFFSET: tl.constexpr):
     """One chunk of the weight or bias in fp32, plus OFFSET.
 
     Loading it once for each row gives it the layout of x. A single row would be laid out differently, and
     then passed between threads through shared memory.
     """
-    lane = lane + tl.zeros((ROWS, 1), tl.int32)
-    chunk = tl.load(parameter + (lane - lead), mask=in_row(lane, lead, WIDTH), other=0.0).to(tl.float32)
+    column = column + tl.zeros((ROWS, 1), tl.int32)
+    chunk = tl.load(parameter + column, mask=inside, other=0.0).to(tl.float32)
     if OFFSET != 0.0:
         chunk += OFFSET
     return chunk

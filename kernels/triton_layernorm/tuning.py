@@ -19,6 +19,7 @@ class Hardware:
     nvidia: bool = False
     interpreted: bool = False
     warp_size: int = WARP
+    h100: bool = False  # or its like, with as many processors and memory at least as fast
 
     def warps_for(self, tiling: "Tiling") -> int:
         """A tiling counts warps of 32 threads, and most of AMD's have 64."""
@@ -37,11 +38,15 @@ class Tiling:
     chunks: int
     warps: int
     align: int = 1  # see tile_kernels
-    run: int = 0  # set only for the streamed forward kernel
-    hold_first: bool = False
+    run: int = 0  # set only for the wide forward kernel
+    held: int = 0  # the chunks that it keeps in registers
+    packed: bool = False  # whether it keeps them two values to a register
     slices: int = 1  # programs that share a row in backward
     stages: int = 1  # backward loads `stages - 1` tiles ahead
     programs_per_processor: float = 1
+    ahead: int = 0  # how far to prefetch into the L2 cache: rows in forward, and steps in backward
+    late: bool = False  # half way through a step
+    in_turns: bool = False  # for other programs, which keeps them all in step
 
 
 # Two programs must fit in a processor's registers, so that one can load while the other stores.
@@ -56,12 +61,14 @@ RAGGED_COLUMNS_FORWARD = 48
 RAGGED_COLUMNS_BACKWARD = 40
 
 
-def forward_tiling(width: int, x_bytes: int, widest_bytes: int, hardware: Hardware) -> Tiling:
+def forward_tiling(
+    width: int, x_bytes: int, widest_bytes: int, hardware: Hardware, adds: bool = False
+) -> Tiling:
     """The sizes are of an element of x, and of the widest dtype among x, y and the parameters."""
     align = _alignment(width)
     span = width + align - 1
     if span > WIDEST_HELD_FORWARD:
-        return _streamed_tiling(width, x_bytes, widest_bytes)
+        return _wide_tiling(width, x_bytes, widest_bytes, hardware, adds)
 
     if align > 1:
         threads, rows, warps = _ragged_threads(span, RAGGED_COLUMNS_FORWARD)
@@ -91,15 +98,20 @@ def _forward_threads(vectors: int) -> tuple[int, int, int]:
     return threads, 1, threads // WARP
 
 
-def _streamed_tiling(width: int, x_bytes: int, widest_bytes: int) -> Tiling:
-    # Every chunk here may hold an end of the row, which makes larger vectors cost more than they save.
-    align = 2 if width % 2 and x_bytes == 2 else 1
+def _wide_tiling(width: int, x_bytes: int, widest_bytes: int, hardware: Hardware, adds: bool) -> Tiling:
+    align = VECTOR_BYTES // x_bytes if width % RAGGED_ALIGN else 1
+    block = 32 * WARP * VECTOR_BYTES // widest_bytes
+    tiling = Tiling(1, block, cdiv(width, block), 32, align, run=512)
     # Up to 64 KB a row, two programs fit in a processor and their rows fit in the L2 cache. Beyond that the
     # cache is the limit: run one program, and hold in registers what then need not be read twice.
-    roomy = width * x_bytes <= 64 * 1024 and align == 1
-    vectors_per_thread = 1 if roomy or align > 1 or widest_bytes > x_bytes else 2
-    block = 32 * WARP * vectors_per_thread * VECTOR_BYTES // widest_bytes
-    return Tiling(1, block, cdiv(width + align - 1, block), 32, align, run=512, hold_first=not roomy)
+    if width * x_bytes <= 64 * 1024 and align == 1 and not adds:
+        return tiling
+    if x_bytes > 2:
+        return replace(tiling, block=2 * block, chunks=cdiv(width, 2 * block), held=1)
+    if width > 65536 or not hardware.nvidia:
+        return replace(tiling, held=3)
+    ahead = hardware.processors if hardware.h100 and not adds else 0
+    return replace(tiling, held=tiling.chunks, packed=True, ahead=ahead)
 
 
 # Backward is fastest with 32 to 56 KB of loads in flight on each processor. With less it waits for memory,
@@ -111,7 +123,7 @@ _BACKWARD = (
     (2, 1, 32, 1, 3, 8),
     (4, 2, 16, 1, 3, 8),
     (8, 4, 8, 1, 3, 8),
-    (16, 16, 8, 4, 3, 4),
+    (16, 16, 8, 2, 3, 4),
     (32, 16, 2, 1, 3, 8),
     (48, 64, 2, 2, 4, 4),
     (64, 64, 2, 2, 3, 5),
@@ -140,7 +152,7 @@ def backward_tiling(width: int, element_bytes: int, hardware: Hardware, tensors:
     vectors = cdiv(span, per_vector)
     widest = WIDEST_HELD_BACKWARD if align == 1 else 8 * WARP * RAGGED_COLUMNS_BACKWARD
     if span > widest or vectors > _BACKWARD[-1][0]:
-        tiling = _sliced_tiling(span, align, per_vector, hardware)
+        tiling = _sliced_tiling(width, per_vector, hardware)
     elif align > 1:
         tiling = _for_interpreter(_ragged_backward_tiling(span, element_bytes), hardware)
     else:
@@ -172,11 +184,16 @@ def _ragged_backward_tiling(span: int, element_bytes: int) -> Tiling:
     )
 
 
-def _sliced_tiling(span: int, align: int, per_vector: int, hardware: Hardware) -> Tiling:
+def _sliced_tiling(width: int, per_vector: int, hardware: Hardware) -> Tiling:
     # The widest slices that do not spill registers. Each step has a fixed cost, so wider is faster.
-    block, most_chunks = (2048, 4) if per_vector == 8 and align == 1 else (1024, 6)
+    align = _alignment(width)
+    block, most_chunks = (2048, 4) if per_vector == 8 else (1024, 6)
+    if per_vector == 8 and align > 1:
+        # Groups come in multiples of `align`, so a larger one would leave more processors idle.
+        align, block, most_chunks = 2, 512, 12
     if hardware.interpreted:
         block, most_chunks = 8192, 2
+    span = width + align - 1
     slices = cdiv(span, block * most_chunks)
     return Tiling(1, block, cdiv(span, block * slices), 8, align, slices=slices, stages=3)
 

@@ -8,7 +8,8 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from normlab.worker.internals import building
-from triton_layernorm import launch, passes, plans
+from triton_layernorm import launch, plans
+from triton_layernorm.functional import forget_plans
 from triton_layernorm.tuning import Hardware
 
 MOST_THREADS = 1024
@@ -20,7 +21,8 @@ class Gpu(NamedTuple):
 
 
 def _nvidia(capability, processors, shared_kilobytes):
-    return Gpu(GPUTarget("cuda", capability, 32), Hardware(processors, shared_kilobytes * 1024, nvidia=True))
+    hardware = Hardware(processors, shared_kilobytes * 1024, nvidia=True, h100=capability == 90)
+    return Gpu(GPUTarget("cuda", capability, 32), hardware)
 
 
 GPUS = {
@@ -77,11 +79,6 @@ class Launch(NamedTuple):
             )
         finally:
             driver.set_active(before)
-
-
-def forget_plans():
-    for cache in (passes.passes_for, passes.passes_of, plans.forward_plan, plans.backward_plan):
-        cache.cache_clear()
 
 
 def launches_of(work, gpu):

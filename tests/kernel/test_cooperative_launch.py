@@ -7,12 +7,13 @@ import torch
 import torch.distributed as dist
 import triton
 import triton.language as tl
-from gpu_builds import forget_plans, launches_of
+from gpu_builds import launches_of
 from layernorm_checks import assert_same_bits, ours, random_inputs, results
 from triton.language.extra.cuda import globaltimer
 
 from triton_layernorm import plans
 from triton_layernorm.cooperation import SWITCH
+from triton_layernorm.functional import forget_plans
 
 WIDE = 16384
 

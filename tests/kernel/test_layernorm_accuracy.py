@@ -5,6 +5,7 @@ import torch
 from layernorm_checks import (
     DTYPES,
     assert_accurate,
+    assert_rounded_once,
     error_ratio,
     ours,
     random_inputs,
@@ -12,6 +13,7 @@ from layernorm_checks import (
     results,
     torchs,
 )
+from norms import LAYER_NORM
 
 # Each side of the points where the kernel or its way of loading changes, and odd widths in every kernel.
 HELD_WIDTHS = [1, 7, 24, 128, 129, 768, 770, 1000, 1023, 1600, 4097, 5120, 12288]
@@ -31,6 +33,16 @@ def test_every_element_is_right(width, dtype, device):
 def test_fewer_rows_than_a_tile_or_a_grid(rows, width, device):
     inputs = random_inputs(rows, width, torch.bfloat16, device)
     assert_accurate(results(ours, inputs), inputs)
+
+
+@pytest.mark.parametrize("absent", [(), ("weight",), ("weight", "bias")], ids=str)
+def test_a_wide_ragged_row_is_right_at_every_alignment(absent, device):
+    inputs = LAYER_NORM.inputs(9, 24575, torch.bfloat16, device)  # its body can end at its last chunk's end
+    inputs["x"][:, :7] += 50
+    inputs["x"][:, -7:] -= 30  # the loose ends now weigh on the statistics
+    inputs = {name: tensor for name, tensor in inputs.items() if name not in absent}
+    (y,) = LAYER_NORM.call(inputs["x"], inputs.get("weight"), inputs.get("bias"))
+    assert_rounded_once({"y": y}, LAYER_NORM.reference(inputs))
 
 
 @pytest.mark.parametrize("width", [24, 257])

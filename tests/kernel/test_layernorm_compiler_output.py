@@ -18,11 +18,11 @@ def cooperative(monkeypatch):
 
 
 def _forward_and_backward(width, norm=LAYER_NORM):
-    return launches_of_training(norm, width, torch.bfloat16, "sm_90")[:2]
+    return launches_of_training(norm, width, torch.bfloat16, "sm_90")[-3:-1]
 
 
 @pytest.mark.parametrize(
-    ("width", "vector"), [(768, "v4.b32"), (1023, "v2.b32"), (50257, "evict_first.*b32"), (65536, "v4.b32")]
+    ("width", "vector"), [(768, "v4.b32"), (1023, "v2.b32"), (50257, "v4.b32"), (65536, "v4.b32")]
 )
 def test_forward_moves_vectors(width, vector):
     forward, _ = _forward_and_backward(width)

@@ -2,13 +2,12 @@
 
 from contextlib import contextmanager
 
-import gpu_builds
 import pytest
 import torch
 from layernorm_checks import assert_same_bits, ours, random_inputs, results
 from triton import knobs
 
-from triton_layernorm import launch, tuning
+from triton_layernorm import functional, launch, tuning
 
 H100 = tuning.Hardware(processors=132, shared_bytes=227 * 1024, nvidia=True)
 SMALL_GPU = tuning.Hardware(processors=40, shared_bytes=64 * 1024, nvidia=True)
@@ -36,7 +35,8 @@ def test_every_width_gets_a_tiling_that_covers_it_and_fits(rule, element_bytes, 
     for width in WIDTHS:
         tiling = rule(width, element_bytes, hardware)
         span = tiling.block * tiling.chunks
-        assert span * (tiling.slices - 1) < width <= span * tiling.slices - (tiling.align - 1), width
+        lead = 0 if tiling.run else tiling.align - 1  # the wide forward keeps a row's ends apart
+        assert span * (tiling.slices - 1) < width <= span * tiling.slices - lead, width
         assert all(map(_is_power_of_two, (tiling.rows, tiling.block, tiling.warps))), width
         assert tiling.warps <= 32 and tiling.stages >= 1, width
         assert (tiling.stages - 1) * 2 * tiling.rows * span * element_bytes < hardware.shared_bytes, width
@@ -54,9 +54,9 @@ def _setting(owner, name, value):
 
 @pytest.fixture
 def forget_plans():
-    gpu_builds.forget_plans()
-    yield gpu_builds.forget_plans
-    gpu_builds.forget_plans()
+    functional.forget_plans()
+    yield functional.forget_plans
+    functional.forget_plans()
 
 
 @pytest.mark.gpu

@@ -95,7 +95,7 @@ def test_freezing_an_operand_leaves_the_other_gradients_unchanged(residual, widt
 def test_a_rows_bits_do_not_depend_on_the_number_of_rows(width, norm, device):
     inputs = norm.inputs(3000 if device == "cuda" else 140, width, FP32, device)
     whole = norm.results(inputs)
-    # Only a ragged row's place in the batch, modulo 4, decides the order of its sums.
+    # Only a ragged row's place in the batch, modulo its vector's length, decides the order of its sums.
     for rows in (slice(0, 1), slice(132, 139) if width % 4 else slice(133, 139)):
         part = norm.results({name: each[rows] if each.ndim == 2 else each for name, each in inputs.items()})
         by_rows = [name for name in part if name not in ("dw", "db")]

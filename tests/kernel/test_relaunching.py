@@ -5,12 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from gpu_builds import GPUS, forget_plans
+from gpu_builds import GPUS
 from norms import ADD_LAYER_NORM, NORMS
 from triton.runtime.jit import JITFunction
 
 from triton_layernorm import launch, plans
 from triton_layernorm.cooperation import SWITCH
+from triton_layernorm.functional import forget_plans
 
 
 class Compiled:

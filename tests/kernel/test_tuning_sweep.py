@@ -19,12 +19,13 @@ def tune(monkeypatch):
     return importlib.import_module("tune")
 
 
-def test_every_candidate_covers_its_row(tune):
+def test_every_candidate_covers_its_row(tune, device):
     for width, direction in product(tune.WIDTHS, ("forward", "backward")):
-        candidates = tune.Problem(width, "rms_norm", direction).candidates()
+        candidates = tune.Problem(width, "rms_norm", direction, device).candidates()
         assert len(candidates) >= 4, (width, direction)
         for each in candidates:
-            assert each.block * each.chunks * each.slices >= width + each.align - 1 and each.warps <= 32, each
+            lead = 0 if each.run else each.align - 1
+            assert each.block * each.chunks * each.slices >= width + lead and each.warps <= 32, each
 
 
 @pytest.mark.long

@@ -1,10 +1,8 @@
-# The full comparison of speed. It needs a GPU. Tuned Inductor takes minutes, and -p tuned false leaves it out.
+# The full comparison of speed. It needs a GPU. Add -p tuned true for Inductor with its tuning on, which is slow.
 notebooks:
   - notebook: 05_performance
     name: 05_bf16
     parameters:
-      modes: eager, compiled
-      tuned: true
       peers: torch, inductor, liger, cudnn, two-launch
   - notebook: 05_performance
     name: 05_rms_norm
@@ -16,6 +14,7 @@ notebooks:
     parameters:
       op: rms_norm
       fused_add: true
+      peers: torch, inductor, two-launch
   - notebook: 05_performance
     name: 05_other_dtypes
     parameters:

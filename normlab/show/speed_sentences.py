@@ -25,11 +25,14 @@ def speed(times: pd.DataFrame, own: Collection[str]) -> str:
     told = []
     for dtype, rows in times.groupby("dtype", sort=False):
         parts = [f"{_by_pass(rows[rows['implementation'] == name])} for {wording.name(name)}" for name in own]
-        if len(peers := rows[~rows["implementation"].isin(own)]):
+        if len(peers := rows[~rows["implementation"].isin([*own, "two-launch"])]):
             parts.append(f"{_by_pass(peers)} for the best peer at each width")
         widths = rows["width"].nunique()
         over = f"over {widths} widths" if widths > 1 else f"at width {rows['width'].iloc[0]}"
-        told.append(f"In {dtype} {over}, the mean share of the memory ceiling is {'; '.join(parts)}.")
+        told.append(
+            f"For {times.attrs.get('op', 'a norm')} in {dtype} {over}, the mean share of the memory ceiling "
+            f"is {'; '.join(parts)}."
+        )
     return " ".join(told)
 
 

@@ -37,7 +37,8 @@ def share_of_ceiling(times: pd.DataFrame) -> Picture:
         f"about {times['elements'].max():,} elements. Marks are set side by side. "
         "A gap is a result that was wrong or could not run."
     )
-    title, size = "Speed as a share of the memory ceiling", (12, 1.2 + 4.6 * len(dtypes))
+    title = f"Speed of {times.attrs.get('op', 'a norm')}, as a share of the memory ceiling"
+    size = (12, 1.2 + 4.6 * len(dtypes))
     grid = 2 * len(dtypes), 1  # at full width, there is room for every mark
     with canvas(title, times.attrs["environment"], grid, size, note, sharex=True, sharey=True) as picture:
         for (dtype, direction, implementation), series in times.groupby(

@@ -20,6 +20,7 @@ _NAMES = {
     "liger": "Liger",
     "inductor": "Inductor",
     "cudnn": "cuDNN",
+    "two-launch": "ours in a distributed job",
 }
 _OPS = {"layer_norm": "LayerNorm", "rms_norm": "RMSNorm"}
 

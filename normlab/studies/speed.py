@@ -14,6 +14,7 @@ from normlab.core.targets import public_name
 from normlab.params.parameters import parse
 from normlab.session.session import shared_session
 from normlab.show.progress import progress
+from normlab.show.wording import op_name
 from normlab.studies.judging import environment
 from normlab.worker.jobs import Time
 
@@ -109,7 +110,9 @@ def time_kernels(
         for width in parse("widths", widths)
         for name, how in chosen.items()
     ]
-    return _timed(named)
+    times = _timed(named)
+    times.attrs["op"] = op_name(parse("op", op)) + " with a fused add" * parse("fused_add", fused_add)
+    return times
 
 
 def time_calls(

@@ -10,11 +10,11 @@ from torch import Tensor
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     """Normalise the last dimension. Raises where cuDNN has no kernel for the shape."""
-    return _CudnnLayerNorm.apply(x, weight, bias, eps)
+    return _CudnnNorm.apply(eps, x, weight, bias)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _CudnnRMSNorm.apply(x, weight, eps)
+    return _CudnnNorm.apply(eps, x, weight)
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,12 @@ class _Problem:
     dtype: torch.dtype
     parameter_dtype: torch.dtype
     device: torch.device
+    centred: bool
+
+    @property
+    def count(self) -> int:
+        """Of parameters, and of statistics: weight and bias with mean and rstd, or weight with rstd."""
+        return 2 if self.centred else 1
 
 
 @dataclass(frozen=True)
@@ -74,88 +80,48 @@ def _build(graph: Any, inputs: tuple[Any, ...], outputs: list[Any], dtypes: tupl
 def _forward_plan(problem: _Problem) -> _Plan:
     import cudnn
 
-    graph = _new_graph(problem.device)
+    graph, training = _new_graph(problem.device), cudnn.norm_forward_phase.TRAINING
     x = _input(graph, problem.rows, problem.width, problem.dtype)
-    weight = _input(graph, 1, problem.width, problem.parameter_dtype)
-    bias = _input(graph, 1, problem.width, problem.parameter_dtype)
+    parameters = [_input(graph, 1, problem.width, problem.parameter_dtype) for _ in range(problem.count)]
     eps = _input(graph, 1, 1, torch.float32, is_pass_by_value=True)
-    outputs = graph.layernorm(cudnn.norm_forward_phase.TRAINING, x, weight, bias, eps)
-    return _build(graph, (x, weight, bias, eps), outputs, (problem.dtype, torch.float32, torch.float32))
+    if problem.centred:
+        outputs = graph.layernorm(training, x, *parameters, eps)
+    else:
+        outputs = graph.rmsnorm(training, input=x, scale=parameters[0], bias=None, epsilon=eps)
+    return _build(graph, (x, *parameters, eps), outputs, (problem.dtype, *[torch.float32] * problem.count))
 
 
 @cache
 def _backward_plan(problem: _Problem) -> _Plan:
     graph = _new_graph(problem.device)
-    dy = _input(graph, problem.rows, problem.width, problem.dtype)
-    x = _input(graph, problem.rows, problem.width, problem.dtype)
+    dy, x = (_input(graph, problem.rows, problem.width, problem.dtype) for _ in range(2))
     weight = _input(graph, 1, problem.width, problem.parameter_dtype)
-    mean = _input(graph, problem.rows, 1, torch.float32)
-    rstd = _input(graph, problem.rows, 1, torch.float32)
-    outputs = graph.layernorm_backward(dy, x, weight, mean, rstd)
-    dtypes = (problem.dtype, problem.parameter_dtype, problem.parameter_dtype)
-    return _build(graph, (dy, x, weight, mean, rstd), outputs, dtypes)
+    statistics = [_input(graph, problem.rows, 1, torch.float32) for _ in range(problem.count)]
+    inputs = dy, x, weight, *statistics
+    if problem.centred:
+        outputs = graph.layernorm_backward(*inputs)
+    else:
+        outputs = graph.rmsnorm_backward(*inputs, has_dbias=False)[:2]
+    return _build(graph, inputs, outputs, (problem.dtype, *[problem.parameter_dtype] * problem.count))
 
 
-class _CudnnLayerNorm(torch.autograd.Function):
+class _CudnnNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        x, weight, bias = x.contiguous(), weight.contiguous(), bias.contiguous()
+    def forward(ctx: Any, eps: float, *tensors: Tensor) -> Tensor:
+        x, weight, *bias = (tensor.contiguous() for tensor in tensors)
         width = x.shape[-1]
-        ctx.problem = problem = _Problem(x.numel() // width, width, x.dtype, weight.dtype, x.device)
+        problem = _Problem(x.numel() // width, width, x.dtype, weight.dtype, x.device, centred=bool(bias))
         y = torch.empty_like(x)
-        mean, rstd = (x.new_empty(problem.rows, dtype=torch.float32) for _ in range(2))
+        statistics = [x.new_empty(problem.rows, dtype=torch.float32) for _ in range(problem.count)]
         host_eps = torch.tensor(eps, dtype=torch.float32, device="cpu")
-        _forward_plan(problem).run(x.device, x, weight, bias, host_eps, y, mean, rstd)
-        ctx.save_for_backward(x, weight, mean, rstd)
+        _forward_plan(problem).run(x.device, x, weight, *bias, host_eps, y, *statistics)
+        ctx.save_for_backward(x, weight, *statistics)
+        ctx.problem = problem
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
-        x, weight, mean, rstd = ctx.saved_tensors
-        dx, dw, db = torch.empty_like(x), torch.empty_like(weight), torch.empty_like(weight)
-        _backward_plan(ctx.problem).run(x.device, dy.contiguous(), x, weight, mean, rstd, dx, dw, db)
-        return dx, dw, db, None
-
-
-@cache
-def _rms_forward_plan(problem: _Problem) -> _Plan:
-    import cudnn
-
-    graph = _new_graph(problem.device)
-    x = _input(graph, problem.rows, problem.width, problem.dtype)
-    weight = _input(graph, 1, problem.width, problem.parameter_dtype)
-    eps = _input(graph, 1, 1, torch.float32, is_pass_by_value=True)
-    training = cudnn.norm_forward_phase.TRAINING
-    outputs = graph.rmsnorm(norm_forward_phase=training, input=x, scale=weight, bias=None, epsilon=eps)
-    return _build(graph, (x, weight, eps), outputs, (problem.dtype, torch.float32))
-
-
-@cache
-def _rms_backward_plan(problem: _Problem) -> _Plan:
-    graph = _new_graph(problem.device)
-    dy = _input(graph, problem.rows, problem.width, problem.dtype)
-    x = _input(graph, problem.rows, problem.width, problem.dtype)
-    weight = _input(graph, 1, problem.width, problem.parameter_dtype)
-    rstd = _input(graph, problem.rows, 1, torch.float32)
-    dx, dw, _ = graph.rmsnorm_backward(grad=dy, input=x, scale=weight, inv_variance=rstd, has_dbias=False)
-    return _build(graph, (dy, x, weight, rstd), [dx, dw], (problem.dtype, problem.parameter_dtype))
-
-
-class _CudnnRMSNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        x, weight = x.contiguous(), weight.contiguous()
-        width = x.shape[-1]
-        ctx.problem = problem = _Problem(x.numel() // width, width, x.dtype, weight.dtype, x.device)
-        y, rstd = torch.empty_like(x), x.new_empty(problem.rows, dtype=torch.float32)
-        host_eps = torch.tensor(eps, dtype=torch.float32, device="cpu")
-        _rms_forward_plan(problem).run(x.device, x, weight, host_eps, y, rstd)
-        ctx.save_for_backward(x, weight, rstd)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
-        x, weight, rstd = ctx.saved_tensors
-        dx, dw = torch.empty_like(x), torch.empty_like(weight)
-        _rms_backward_plan(ctx.problem).run(x.device, dy.contiguous(), x, weight, rstd, dx, dw)
-        return dx, dw, None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        x, weight, *statistics = ctx.saved_tensors
+        gradients = [torch.empty_like(x), *(torch.empty_like(weight) for _ in statistics)]
+        _backward_plan(ctx.problem).run(x.device, dy.contiguous(), x, weight, *statistics, *gradients)
+        return None, *gradients

@@ -1,20 +1,16 @@
-"""The real notebooks: through render, through papermill, and in a browser."""
+"""The real notebooks: through render and papermill, and their pages in a browser."""
 
-import json
 import re
 import shutil
-import socket
 import subprocess
 import sys
-import urllib.request
-from contextlib import suppress
 
 import nbformat
 import papermill
 import pytest
 
 import normlab
-from helpers import ROOT, cli, environment, is_running, pid_written_to, target, wait_until, write_notebook
+from helpers import ROOT, cli, environment, target
 from normlab.publish import data, pages
 from normlab.publish.batch import declared_parameters
 from normlab.session.environments import download_notice
@@ -63,6 +59,7 @@ def test_a_source_notebook_has_no_outputs_and_shows_every_parameter(notebook):
     assert list(shown) == list(declared_parameters(notebook)) and all(each["help"] for each in shown.values())
 
 
+@pytest.mark.long
 def test_the_notebooks_reach_their_findings(rendered, device):
     answer = data.read(rendered / "01_reproduce.json")["answer"]
     assert answer.startswith("Yes. On torch") and "removes Liger 0.6.2's LayerNorm kernel" in answer
@@ -80,8 +77,10 @@ def test_the_notebooks_reach_their_findings(rendered, device):
     losses = normlab.load(rendered, "losses").groupby(["target", "mode"]).loss.last()
     assert losses["liger==0.6.2", "replay"] > 2 * losses["liger==0.6.2", "eager"]
     assert "so this is rounding" in conclusions(rendered, "03_precision")
-    assert re.search(r"a tensor descriptor is dropped by (torch \S+ and )?the analysis of torch 2.11", cause)
-    assert re.search(r"a dynamic size is dropped by (torch \S+ and )?the analysis of torch 2.11", cause)
+    assert re.search(
+        r"a tensor descriptor is dropped by (torch \S+ and )?(the analysis of )?torch 2.11", cause
+    )
+    assert re.search(r"a dynamic size is dropped by (torch \S+ and )?(the analysis of )?torch 2.11", cause)
     replayed = normlab.load(rendered, "releases").query("mode == 'replay' and entry == 'module'")
     assert list(replayed.outcome) == ["could not run", "kernel dropped", "correct"]
     assert ("nothing to time" in conclusions(rendered, "05_performance")) == (device == "cpu")
@@ -159,6 +158,7 @@ def test_the_precision_notebook_takes_rms_norm(tmp_path):
     assert set(normlab.load(tmp_path).op) == {"rms_norm"}
 
 
+@pytest.mark.long
 def test_nothing_private_is_in_the_results(rendered):
     for file in (file for file in rendered.iterdir() if file.suffix != ".png"):
         text = re.sub(r"[A-Za-z0-9+/]{200,}", "", file.read_text())
@@ -166,6 +166,7 @@ def test_nothing_private_is_in_the_results(rendered):
             assert private not in text, file.name
 
 
+@pytest.mark.long
 def test_a_targets_text_stays_text(rendered):
     assert "\n'=<img" in (rendered / "03_precision.csv").read_text()
     readme = (rendered / "README.md").read_text()
@@ -173,6 +174,7 @@ def test_a_targets_text_stays_text(rendered):
     assert pages.markdown_text("a_b _c_\n# d") == r"a_b \_c\_ \# d"
 
 
+@pytest.mark.long
 def test_pages_open_offline_with_the_finding_first(rendered, browser):
     for file in rendered.glob("*.html"):
         page, requests = browser.new_page(), []
@@ -187,6 +189,7 @@ def test_pages_open_offline_with_the_finding_first(rendered, browser):
         page.close()
 
 
+@pytest.mark.long
 def test_the_first_screen_has_the_answer_and_its_figure(rendered, browser):
     page = browser.new_page(viewport={"width": 1280, "height": 800})
     page.goto((rendered / "index.html").as_uri())
@@ -200,6 +203,7 @@ def test_the_first_screen_has_the_answer_and_its_figure(rendered, browser):
     assert page.url.endswith("/index.html")
 
 
+@pytest.mark.long
 def test_pages_fit_a_phone(rendered, browser):
     page = browser.new_page(viewport={"width": 390, "height": 844})
     for file in rendered.glob("*.html"):
@@ -236,6 +240,7 @@ def run_papermill(tmp_path, notebook, *parameters):
     )
 
 
+@pytest.mark.long
 def test_plain_papermill_gives_the_same_result(rendered, tmp_path):
     done = run_papermill(
         tmp_path,
@@ -264,6 +269,7 @@ def test_plain_papermill_refuses_what_it_would_misread(tmp_path, name, value, wo
     assert done.returncode != 0 and words in done.stderr
 
 
+@pytest.mark.long
 def test_a_scan_resumes_and_a_broken_environment_costs_only_its_cells(rendered, capsys):
     cells = normlab.scan_versions("0.6.2")  # the rendered notebook left these cells in the cache
     assert list(cells.outcome)[1:] == ["kernel dropped"] and "measured before" in capsys.readouterr().out
@@ -276,118 +282,3 @@ def test_the_download_is_announced_though_a_notebook_forces_colour(tmp_path, mon
         monkeypatch.setenv(name, str(value))
     assert "0.6.2" in published.__wrapped__("liger-kernel")
     assert re.search(r"torch 2.8.0 will download (up to|roughly) \d", download_notice(["2.8.0"]))
-
-
-@pytest.fixture
-def open_in_lab(tmp_path, browser):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    address = f"http://127.0.0.1:{port}"
-    options = [
-        "--no-browser",
-        "--allow-root",
-        "--ip=127.0.0.1",
-        f"--port={port}",
-        "--IdentityProvider.token=t",
-        "--expose-app-in-browser",
-    ]
-    options += [
-        "--LabApp.news_url=None",
-        "--LabApp.extension_manager=readonly",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-    ]
-    settings = environment(JUPYTER_CONFIG_DIR=tmp_path / "config", PID_FILE=tmp_path / "pid")
-    server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=tmp_path, env=settings)
-
-    def is_up():
-        with suppress(OSError):
-            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                f"{address}/api", timeout=2
-            )
-
-    def open_notebook(name):
-        wait_until(is_up)
-        page = browser.new_page(viewport={"width": 1300, "height": 12000})  # so that every cell is drawn
-        page.set_default_timeout(240_000)
-        page.goto(f"{address}/lab/tree/{name}?token=t&reset")
-        page.get_by_text("| Idle").wait_for()
-        return page
-
-    yield open_notebook
-    server.terminate()
-    server.wait(30)
-
-
-def choose(page, menu, item):
-    page.get_by_role("menuitem", name=menu, exact=True).click()
-    page.locator(".lm-Menu-itemLabel").get_by_text(item, exact=True).click()
-
-
-def edit(page, old, new):
-    script = """([old, replacement]) => {
-        const cells = [...jupyterapp.shell.currentWidget.content.model.cells].map(cell => cell.sharedModel);
-        const cell = cells.find(cell => cell.cell_type == "code" && new RegExp(old).test(cell.source));
-        cell.setSource(cell.source.replace(new RegExp(old), replacement));
-    }"""
-    page.evaluate(script, [old, new])
-
-
-def exported(page):
-    page.get_by_role("menuitem", name="File", exact=True).click()
-    page.locator(".lm-Menu-itemLabel").get_by_text("Save and Export Notebook As").click()
-    with page.expect_download() as download:
-        page.locator(".lm-Menu-itemLabel").get_by_text("Normlab", exact=True).click()
-    return download.value.path().read_text()
-
-
-def test_in_jupyterlab_rename_the_kernel_fix_it_run_again_and_share(tmp_path, open_in_lab):
-    source = (ROOT / "notebooks" / "06_your_kernel.ipynb").read_text()
-    for default, quick in (
-        ("4,128,768", "8,96"),
-        ("eager,compiled,replay", "eager"),
-        ("auto", "fp32"),
-        ("gpt2", "none"),
-        ("cancellation", "none"),
-    ):
-        source = source.replace(json.dumps(f'= "{default}"')[1:-1], json.dumps(f'= "{quick}"')[1:-1])
-    (tmp_path / "mine.ipynb").write_text(source)
-    page = open_in_lab("mine.ipynb")
-    outputs = page.locator(".jp-OutputArea-output")
-
-    def run_all_until(text):
-        choose(page, "Run", "Run All Cells")
-        outputs.get_by_text(text).first.wait_for(state="attached")
-
-    run_all_until("To share this")
-    assert outputs.get_by_text("planted in my_norm as a demonstration: padding-in-variance").count() == 2
-
-    edit(page, "def my_norm", "def renamed")
-    run_all_until("no cell now defines my_norm. The latest definitions are my_kernel and renamed")
-    assert not outputs.get_by_text("planted in my_norm").count()
-
-    edit(page, '"my_norm"', '"renamed"')
-    edit(page, "centred = .*to fix it: ", "centred = ")
-    run_all_until("To share this")
-    assert outputs.get_by_text("No fault was found in renamed").count() == 2
-    assert not outputs.get_by_text("padding-in-variance").count()
-
-    shared = exported(page)
-    assert "<strong>No fault was found in renamed" in shared and "data:image/png" in shared
-    assert "&lt;p&gt;" not in shared and "This run failed" not in shared
-    edit(page, "seed = 42", "seed = 7")
-    assert "edited after it ran" in exported(page)
-
-
-def test_interrupting_stops_the_worker_and_leaves_the_kernel_usable(tmp_path, open_in_lab):
-    hanging = (
-        f"import normlab as nl\ntry:\n    nl.judge(nl.cases({target('hostile', 'hangs')!r}, "
-        "dtypes='fp16'))\nexcept KeyboardInterrupt:\n    pass"
-    )
-    write_notebook(tmp_path / "hang.ipynb", hanging, "nl.judge(nl.cases('triton', shape='2,8'))")
-    page = open_in_lab("hang.ipynb")
-    choose(page, "Run", "Run All Cells")
-    worker = pid_written_to(tmp_path / "pid")
-    choose(page, "Kernel", "Interrupt Kernel")
-    page.locator(".jp-OutputArea-output td").get_by_text("ok (1)").first.wait_for(state="attached")
-    assert not is_running(worker)

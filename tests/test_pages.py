@@ -84,13 +84,16 @@ def test_a_failed_run_shows_on_the_first_screen(tmp_path):
 
 
 def test_repeated_runs_have_distinct_headings(tmp_path):
-    told = index_of(folder_of(tmp_path / "out", {"a": {}, "b": {}}, parameters={"dtypes": ["fp16"]}))
+    parameters = {"widths": [768, 4096], "shape": [4, 8]}
+    told = index_of(folder_of(tmp_path / "out", {"a": {}, "b": {}}, parameters=parameters))
     headings = [line for line in told.splitlines() if line.startswith("### ")]
-    assert len(set(headings)) == 2 and all("dtypes = fp16" in heading for heading in headings)
+    assert len(set(headings)) == 2 and all(
+        "widths = 768, 4096; shape = 4x8" in heading for heading in headings
+    )
 
 
 def test_a_width_that_was_not_timed_leaves_no_mean():
-    shares = {"triton": [0.5, 0.98], "torch": [0.9, 0.1], "liger": [None, 0.4]}
+    shares = {"triton": [0.5, 0.98], "torch": [0.9, 0.1], "liger": [None, 0.4], "two-launch": [1, 1]}
     rows = [
         (name, "bf16", "forward", width, share) for name in shares for width, share in enumerate(shares[name])
     ]

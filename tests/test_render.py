@@ -1,18 +1,22 @@
 """What a results folder holds when notebooks succeed, fail and are interrupted."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
 import normlab
 from helpers import ROOT, cli, is_running, pid_written_to, start, wait_until, write_notebook
-from normlab.publish.batch import Run
+from normlab.publish import scheduling
+from normlab.publish.batch import Run, overridden, read_batch
 from normlab.publish.overview import verdict_table
 from normlab.publish.staleness import run_fingerprint
 from normlab.session.releases import published
+from normlab.show.progress import progress
 
 # What report.finish() leaves, without the seconds that a worker takes to start.
 FINISH = """
@@ -82,6 +86,49 @@ def test_resume_failure_and_interruption_lose_nothing(tmp_path, capsys):
     assert cli("render", *arguments, "--resume", "--only", "a-1", "-p", "size", "3") == 2
     assert "size is 1" in (out / "previous" / "a-1.html").read_text()
     assert "size is 1" not in (out / "a-1.html").read_text() and not (out / "a-1.json").exists()
+
+
+MEETING = """
+import pathlib, os, time
+here = pathlib.Path({folder!r})
+(here / f"{{size}}.pid").write_text(str(os.getpid()))
+"""
+
+
+def test_marked_notebooks_run_together_and_the_others_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduling, "room", lambda environment: 4)
+    arrive = MEETING.format(folder=str(tmp_path))
+    meet = "while not all((here / f'{n}.pid').exists() for n in (1, 2)): time.sleep(0.1)"
+    alone = "assert not any(os.path.exists(f\"/proc/{(here / f'{n}.pid').read_text()}\") for n in (1, 2))"
+    write_notebook(tmp_path / "a.ipynb", arrive, meet, FINISH)
+    write_notebook(tmp_path / "b.ipynb", arrive, alone, FINISH, parameters="size = 3")
+    batch = "timeout: 60\nnotebooks: [b, {notebook: a, together: true, sweep: {size: [1, 2]}}]"
+    arguments = batch_of(tmp_path, batch)
+    assert cli("render", *arguments) == 0
+    assert all(f"size is {size}" in (arguments[-1] / f"a-{size}.html").read_text() for size in (1, 2))
+    runs = overridden(read_batch(arguments[0]), {"size": "2"})
+    assert [run.together for run in runs] == [False, False, True]
+
+
+def test_an_error_stops_every_notebook_that_is_running(tmp_path):
+    work = MEETING.format(folder=str(tmp_path)), "time.sleep(600 * (size > 1))"
+    notebook = write_notebook(tmp_path / "a.ipynb", *work, FINISH)
+    runs = [Run(f"a-{size}", notebook, {"size": size}, together=size < 4) for size in (1, 2, 3, 4)]
+    with closing(scheduling.executed(runs, tmp_path, progress(None, ""), at_once=3)) as endings:
+        assert next(endings).run.name == "a-1"
+        kernels = [pid_written_to(tmp_path / f"{size}.pid") for size in (2, 3)]
+    assert not any(map(is_running, kernels)) and not (tmp_path / "4.pid").exists()
+
+
+@pytest.mark.parametrize(
+    ("cores", "gigabytes", "expected"), [(2, 80, 1), (64, 8, 1), (7, 80, 2), (64, 45, 3)]
+)
+def test_notebooks_run_together_only_where_there_is_room(cores, gigabytes, expected, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
+    monkeypatch.setattr(os, "sysconf", lambda name: 2**20)
+    assert scheduling.room({"memory_bytes": gigabytes * 10**9}) == 1  # conftest asks for one worker
+    monkeypatch.delenv("NORMLAB_WORKERS")
+    assert scheduling.room({"memory_bytes": gigabytes * 10**9}) == expected
 
 
 def test_a_new_release_puts_out_of_date_only_the_runs_that_would_take_it(tmp_path, monkeypatch):

@@ -2,17 +2,29 @@
 
 import json
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-
-from normlab.core.variables import with_variable
 
 _FOLDERS_VARIABLE = "NORMLAB_SEARCH_FOLDERS"  # in the environment, so that a notebook's kernel inherits it
 
 
-def searching(*folders: Path) -> AbstractContextManager[None]:
-    """Within the block, a relative path is looked for in these folders, in order."""
-    return with_variable(_FOLDERS_VARIABLE, json.dumps([str(folder.resolve()) for folder in folders]))
+def search_variable(*folders: Path) -> dict[str, str]:
+    """For the environment of a process that is to look for relative paths in these folders, in order."""
+    return {_FOLDERS_VARIABLE: json.dumps([str(folder.resolve()) for folder in folders])}
+
+
+@contextmanager
+def searching(*folders: Path) -> Iterator[None]:
+    """Within the block, this process looks there."""
+    before = os.environ.get(_FOLDERS_VARIABLE)
+    os.environ.update(search_variable(*folders))
+    try:
+        yield
+    finally:
+        del os.environ[_FOLDERS_VARIABLE]
+        if before is not None:
+            os.environ[_FOLDERS_VARIABLE] = before
 
 
 def find(name: str) -> Path | None:

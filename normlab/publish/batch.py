@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Collection
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from normlab.core.privacy import public_path, scrub
 from normlab.core.targets import locate
 from normlab.params import paths
 from normlab.params.parameters import PARSERS, parse, refuse_unknown
-from normlab.params.values import shapes
+from normlab.params.values import flag, shapes
 from normlab.publish import yaml_nodes
 from normlab.publish.yaml_nodes import at, items, text_of
 
@@ -36,10 +36,12 @@ class Run:
     notebook: Path
     parameters: dict[str, Any]
     timeout: float = DEFAULT_TIMEOUT
+    together: bool = False  # whether it may run beside other notebooks
 
-    def finding_files(self) -> AbstractContextManager[None]:
+    @property
+    def folders(self) -> tuple[Path, Path]:
         """A path written in the notebook means the file beside it, as in JupyterLab, if there is one."""
-        return paths.searching(self.notebook.parent, Path.cwd())
+        return self.notebook.parent, Path.cwd()
 
 
 def own_notebooks() -> Path:
@@ -108,7 +110,7 @@ def _entry_runs(node: yaml.Node, folder: Path, room: int, timeout: float) -> lis
     entry = (
         {"notebook": node}
         if is_bare
-        else _mapping(node, ["notebook", "name", "parameters", "sweep", "timeout"])
+        else _mapping(node, ["notebook", "name", "parameters", "sweep", "timeout", "together"])
     )
     with at(entry.get("notebook", node)):
         if "notebook" not in entry:
@@ -132,6 +134,8 @@ def _entry_runs(node: yaml.Node, folder: Path, room: int, timeout: float) -> lis
                 f"this makes {MAX_RUNS - room + count:,} runs, and a batch may have at most {MAX_RUNS}"
             )
     timeout = _value("timeout", entry["timeout"]) if "timeout" in entry else timeout
+    with at(entry.get("together", node)):
+        together = "together" in entry and flag(text_of(entry["together"]))
     with paths.searching(Path.cwd(), folder, notebook.parent):
         parameters = {key: _value(key, value) for key, value in fixed.items()}
         choices = [[(key, _value(key, item)) for item in axis] for key, axis in axes.items()]
@@ -141,6 +145,7 @@ def _entry_runs(node: yaml.Node, folder: Path, room: int, timeout: float) -> lis
             notebook,
             parameters | dict(point),
             timeout,
+            together,
         )
         for point in itertools.product(*choices)
     ]
@@ -227,12 +232,13 @@ def overridden(runs: list[Run], overrides: dict[str, str]) -> list[Run]:
             name: value for name, value in given.items() if name in declared[run.notebook]
         }
         effective = declared[run.notebook] | parameters
-        with run.finding_files():
+        with paths.searching(*run.folders):
             targets = parse("targets", effective.get("targets") or effective.get("target") or "torch")
         for target in targets:
             try:
                 locate(target, effective.get("op") or "layer_norm")
             except UsageError as error:
                 raise UsageError(f"run {run.name}: {error}, or give it other targets") from None
-        changed.append(replace(run, parameters=parameters))
+        together = run.together and parameters == run.parameters  # another value may need the whole machine
+        changed.append(replace(run, parameters=parameters, together=together))
     return changed

@@ -3,12 +3,13 @@
 import errno
 import logging
 import os
-import signal
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import nbformat
 import papermill
@@ -20,7 +21,7 @@ from tqdm import tqdm
 
 from normlab.core.cleanup import SCRATCH_VARIABLE, ScratchFolder
 from normlab.core.privacy import scrub
-from normlab.core.variables import with_variable
+from normlab.params import paths
 from normlab.publish.batch import Run
 from normlab.publish.relay import InnerProgress, Printed
 from normlab.publish.report import DATA_FILE_VARIABLE
@@ -29,15 +30,17 @@ from normlab.show.progress import RELAY_VARIABLE
 _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-@contextmanager
-def _kernel_variables(run: Run, staging: Path, bar: tqdm) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(run.finding_files())
-        stack.enter_context(with_variable(DATA_FILE_VARIABLE, str(staging / f"{run.name}.json")))
-        stack.enter_context(with_variable(SCRATCH_VARIABLE, stack.enter_context(ScratchFolder())))
-        if not bar.disable:
-            stack.enter_context(with_variable(RELAY_VARIABLE, "1"))
-        yield
+class Executed(NamedTuple):
+    run: Run
+    notebook: Any
+    error: str | None
+    seconds: float
+
+
+def _kernel_variables(run: Run, staging: Path, scratch: str, bar: tqdm) -> dict[str, str]:
+    own = {DATA_FILE_VARIABLE: str(staging / f"{run.name}.json"), SCRATCH_VARIABLE: scratch}
+    relay = {} if bar.disable else {RELAY_VARIABLE: "1"}
+    return os.environ | paths.search_variable(*run.folders) | own | relay
 
 
 def _importing_from(folder: Path) -> str:
@@ -47,33 +50,33 @@ def _importing_from(folder: Path) -> str:
 
 
 @contextmanager
-def _own_kernel(run: Run, expired: threading.Event) -> Iterator[AsyncKernelManager]:
+def _own_kernel(variables: dict[str, str], must_end: Callable[[], bool]) -> Iterator[AsyncKernelManager]:
     # With no kernel folders, python3 is this Python and not whichever one a kernelspec names.
     manager = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+    manager.start_kernel = partial(manager.start_kernel, env=variables)  # type: ignore[method-assign]
     manager.transport = "ipc"
     sockets = ScratchFolder(os.environ.get("XDG_RUNTIME_DIR", "/tmp"))  # their paths must be short
     manager.ip = f"{sockets.name}/kernel"
     manager.connection_file = f"{sockets.name}/kernel.json"
 
+    ended = threading.Event()
+
     def kill() -> None:
-        with suppress(ProcessLookupError):
-            if pid := getattr(manager.provisioner, "pid", None):
-                os.kill(pid, signal.SIGKILL)
+        if process := getattr(manager.provisioner, "process", None):
+            process.kill()
+            process.wait()
 
-    def expire() -> None:
-        expired.set()
-        kill()
+    def watch() -> None:
+        while not ended.wait(0.1):
+            if must_end():
+                kill()
 
-    timer = threading.Timer(run.timeout, expire)
-    timer.daemon = True
-    timer.start()
+    threading.Thread(target=watch, daemon=True).start()
     try:
         yield manager
     finally:
-        timer.cancel()
-        if process := getattr(manager.provisioner, "process", None):
-            kill()
-            process.wait()
+        ended.set()
+        kill()
         sockets.cleanup()
 
 
@@ -106,15 +109,23 @@ def tidied(notebook: Any) -> Any:
     return nbformat.from_dict(_shareable(notebook))
 
 
-def execute(run: Run, staging: Path, bar: tqdm) -> tuple[Any, str | None]:
-    """The executed notebook, and why it failed if it did. Its data file is left in `staging`."""
-    output, expired, error = staging / f"{run.name}.ipynb", threading.Event(), None
+def execute(run: Run, staging: Path, bar: tqdm, stop: threading.Event) -> Executed:
+    """Its data file is left in `staging`. Setting `stop`, from another thread, kills its kernel."""
+    output, started, error = staging / f"{run.name}.ipynb", time.monotonic(), None
+    bar.set_postfix_str(run.name)
+
+    def must_end() -> bool:
+        return stop.is_set() or time.monotonic() > started + run.timeout
+
     parameters = {
         name: list(value) if isinstance(value, tuple) else value for name, value in run.parameters.items()
     }
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     try:
-        with _kernel_variables(run, staging, bar), _own_kernel(run, expired) as manager:
+        with (
+            ScratchFolder() as scratch,
+            _own_kernel(_kernel_variables(run, staging, scratch, bar), must_end) as manager,
+        ):
             options = {"kernel_name": "python3", "progress_bar": False, "request_save_on_cell_execute": False}
             options |= {"stdout_file": Printed(run.name), "stderr_file": InnerProgress(run.name, bar)}
             options |= {"extra_arguments": [_importing_from(run.notebook.parent)]}
@@ -129,10 +140,11 @@ def execute(run: Run, staging: Path, bar: tqdm) -> tuple[Any, str | None]:
         if isinstance(other, OSError) and other.errno in _DISK_IS_FULL:
             raise  # no fault of the notebook's, whose last result must stay
         error = f"it could not be run: {type(other).__name__}: {other}"
-    if error and expired.is_set():
+    if error and must_end():
         error = f"it did not finish within {run.timeout:g} s"
     # sys.exit(0) skips the remaining cells and looks like success.
     if not error and not (staging / f"{run.name}.json").exists():
         error = "it ended without calling report.finish()"
     notebook = nbformat.read(output, as_version=4) if output.exists() else nbformat.v4.new_notebook()
-    return tidied(notebook), error and scrub(" ".join(error.split()))[:500]
+    error = error and scrub(" ".join(error.split()))[:500]
+    return Executed(run, tidied(notebook), error, time.monotonic() - started)

@@ -39,9 +39,15 @@ def markdown_text(value: Any) -> str:
     return re.sub(r"[\\`*\[\]|$~#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", text)
 
 
+def _parameter_text(name: str, value: Any) -> str:
+    """A table's cell would take any list of whole numbers, such as the widths, for a shape."""
+    is_list = isinstance(value, list) and name != "shape"
+    return display.cell_text(list(map(str, value)) if is_list else value)
+
+
 def _label(run: dict[str, Any]) -> str:
     """What tells one run of a notebook from another."""
-    given = "; ".join(f"{name} = {display.cell_text(value)}" for name, value in run["parameters"].items())
+    given = "; ".join(f"{name} = {_parameter_text(name, value)}" for name, value in run["parameters"].items())
     return textwrap.shorten(f"{run['name']}: {given}" if given else run["name"], 200, placeholder=" …")
 
 

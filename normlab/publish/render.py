@@ -2,20 +2,19 @@
 
 import base64
 import shlex
-import time
 from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import nbformat
-from tqdm import tqdm
 
 from normlab.core.files import write_whole
 from normlab.core.privacy import scrub
-from normlab.publish import data, pages
+from normlab.params import paths
+from normlab.publish import data, pages, scheduling
 from normlab.publish.batch import Run
-from normlab.publish.execution import execute
+from normlab.publish.execution import Executed
 from normlab.publish.folder import Folder, default_name, refuse_foreign
 from normlab.publish.staleness import run_fingerprint
 from normlab.session.session import Session
@@ -23,14 +22,13 @@ from normlab.show.progress import progress
 from normlab.show.records import strict
 
 
-def _render_one(run: Run, record: dict[str, Any], staging: Path, bar: tqdm) -> dict[str, Any]:
-    started = time.monotonic()
-    notebook, error = execute(run, staging, bar)
+def _write_files(executed: Executed, record: dict[str, Any], staging: Path) -> dict[str, Any]:
+    run, notebook, error, seconds = executed
     record = record | {
         "title": pages.title_of(notebook) or run.name,
         "status": "failed" if error else "ok",
         "error": error,
-        "seconds": round(time.monotonic() - started, 1),
+        "seconds": round(seconds, 1),
         "finished": datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
     }
     content: dict[str, Any] = {}
@@ -50,7 +48,7 @@ def _render_one(run: Run, record: dict[str, Any], staging: Path, bar: tqdm) -> d
 
 
 def _fingerprint(run: Run, environment: dict[str, Any]) -> str:
-    with run.finding_files():
+    with paths.searching(*run.folders):
         return run_fingerprint(run, environment)
 
 
@@ -87,9 +85,12 @@ def render(
             folder.runs[run.name] = folder.runs.get(run.name, records[run.name]) | {"overdue": run in due}
         folder.save()
         pages.write_index(folder)
-        with progress(due, "notebooks", unit="notebook", delay=0) as bar:
-            for run in bar:
-                bar.set_postfix_str(run.name)
-                folder.accept(_render_one(run, records[run.name], staging, bar), staging)
+        with (
+            progress(None, "notebooks", total=len(due), unit="notebook", delay=0) as bar,
+            closing(scheduling.executed(due, staging, bar, scheduling.room(environment))) as endings,
+        ):
+            for executed in endings:
+                folder.accept(_write_files(executed, records[executed.run.name], staging), staging)
                 pages.write_index(folder)
+                bar.update()
     return folder.path, [folder.runs[run.name] | {"reused": run not in due} for run in runs]

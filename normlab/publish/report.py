@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from normlab.core.finding import listed
 from normlab.params import notebook, parameter_cell
 from normlab.params.parameters import CellParameters
 from normlab.publish import data
-from normlab.show import display
+from normlab.show import display, wording
 from normlab.show.records import hardware, strict
 from normlab.show.results import Results
 from normlab.studies import judging
@@ -42,6 +42,12 @@ class Conclusion(display.Shown):
         from IPython.display import update_display
 
         update_display(display.paragraph(text), display_id=self.display_id)
+
+
+def _as_saved(results: Results) -> Results:
+    """The specimens' probes would swamp a data file, and their gaps would pass for the real target's."""
+    is_specimen = any(name.startswith(wording.SPECIMEN_PREFIX) for name in results.planted)
+    return replace(results, probes=[], call=None) if is_specimen else results
 
 
 class Report:
@@ -142,7 +148,7 @@ class Report:
         environment = judging.environment()
         if path := data_file or os.environ.get(DATA_FILE_VARIABLE):
             extra = self._tables | summary | {"planted": self._planted_targets()}
-            data.write(Path(path), data.document(environment, self._results, **extra))
+            data.write(Path(path), data.document(environment, map(_as_saved, self._results), **extra))
         parts = [*map(display.answer, answers), *map(display.paragraph, [*details, HOW_TO_SHARE])]
         cells_run = sorted({notebook.digest(cell.source) for cell in notebook.cells()})
         return self._show(

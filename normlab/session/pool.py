@@ -23,7 +23,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def _worker_limit(most: int) -> int:
+def worker_limit(most: int) -> int:
     return int(os.environ.get("NORMLAB_WORKERS") or min(most, cores()))
 
 
@@ -70,7 +70,7 @@ class Pool:
                 is_slow = (
                     together and busy_since is not None and time.monotonic() > busy_since + PATIENCE_SECONDS
                 )
-                wanted = min(_worker_limit(self.most_workers), len(waiting) + len(running)) if is_slow else 1
+                wanted = min(worker_limit(self.most_workers), len(waiting) + len(running)) if is_slow else 1
                 while len(self._workers) < wanted:
                     self._start_worker()
                 for worker in self._workers if together else self._workers[:1]:

@@ -105,6 +105,8 @@ def safe_casts(forms: Mapping[str, Measurement]) -> str:
 def still_dropped(kernel: str, results: Results) -> str:
     """For a check in modes compiled and mended."""
     stacks = {"compiled": wording.torch_release(results.environment), "mended": "the analysis of torch 2.11"}
+    if stacks["compiled"].startswith("torch 2.11."):
+        del stacks["mended"]
     if results.unchecked:
         return f"A kernel that {kernel} could not be tried here. {results.unchecked}"
     dropped, kept = [], []

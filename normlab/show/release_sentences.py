@@ -62,7 +62,9 @@ def affected_releases(cells: pd.DataFrame) -> list[str]:
         tried = f"{_scope(table)} tried in {_releases(table)}"
         sentences.setdefault((tried, told), []).append(str(stack))
     faults_first = sorted(sentences.items(), key=lambda pair: pair[0][1] == _ALL_RIGHT)
-    return [f"On {torch_names(stacks, cells)} ({tried}), {told}." for (tried, told), stacks in faults_first]
+    return [
+        f"On {torch_names(stacks, cells)}, with {tried}, {told}." for (tried, told), stacks in faults_first
+    ]
 
 
 def map_answer(cells: pd.DataFrame) -> str:

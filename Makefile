@@ -21,7 +21,7 @@ lint: $(VENV)/.installed-dev
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --durations 10
 
-# The sweeps over seeds, and the other tests that take minutes.
+# The sweeps over seeds and over faulty kernels, and the other tests that take minutes.
 test-long: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m long --durations 10
 

@@ -193,11 +193,11 @@ def test_ligers_dropped_kernels_are_found_in_real_models(name, module, location)
 
 @long
 @pytest.mark.gpu  # a CPU takes over a minute for each seed
+@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
 @pytest.mark.parametrize("name", ["llama", "mixtral", "gpt2", "bert", "vit"])
-def test_a_sound_transformer_has_no_fault(name, dtype):
-    for seed in range(5):
-        audit(f"{name}_{dtype}", "compiled,replay", seed=seed).assert_ok()
+def test_a_sound_transformer_has_no_fault(name, dtype, seed):
+    audit(f"{name}_{dtype}", "compiled,replay", seed=seed).assert_ok()
 
 
 @pytest.mark.parametrize(("name", "is_used"), [("long_sum", True), ("other_backward_in_fp64", False)])

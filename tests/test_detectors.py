@@ -10,6 +10,7 @@ from normlab.session.session import shared_session
 from targets import faulty
 
 KINDS = "|".join(kind.replace("-", "_") for kind in layernorm_specimens.SPECIMENS)
+ON_A_GPU = [pytest.mark.long, pytest.mark.gpu]
 CORRECT = [
     ("triton", "layer_norm"),
     (target("correct", "torch_in_fp32"), "layer_norm"),
@@ -21,69 +22,122 @@ CORRECT = [
     (target("correct", "with_options"), "layer_norm"),
     (target("correct", "widens_its_output"), "layer_norm"),
     (target("correct", "NamesItsOwnEps"), "layer_norm"),
+    (target("correct", "with_optional_parameters"), "layer_norm"),
+    (target("correct", "CachesForInference"), "layer_norm"),
 ]
+SUMMARIES = {
+    "other_convention_unbiased": "y fits a variance over n - 1,",
+    "other_convention_eps_outside": "y fits eps outside the root,",
+    "other_convention_eps_fixed": "y fits eps fixed at 1e-05,",
+    "other_convention_rms": "y fits RMSNorm in place of LayerNorm,",
+    "strides_ignored_dy": "A dense copy of dy",
+    "gradient_reduction_twice": "counts them 2, 1, 1",
+}
+CONDITIONS = {
+    "special_case_without_grad_mode": "no_grad",
+    "special_case_frozen_x": "x frozen",
+    "special_case_lora": "weight and bias frozen",
+    "special_case_master_weights": "fp32 parameters (weights) with bf16 input",
+    "special_case_autocast": "autocast",
+    "special_case_rank": "rank 4",
+    "special_case_wide": "a width of 16385, where 16384 is still right",
+    "special_case_many_narrow_rows": "a row count of 1501, where 1500 is still right",
+    "special_case_tiny_eps": "eps 1e-12",
+    "special_case_nan_spreads": "a NaN in another row",
+    "special_case_inference_mode": "torch.inference_mode",
+    "special_case_eval_mode": "eval mode",
+    "special_case_no_bias": "None for bias",
+    "special_case_small_gradients": "small upstream gradients",
+    "special_case_large_gradients": "large upstream gradients",
+    "special_case_model_width": "a width of ",
+    "special_case_wide_in_inference": "no_grad, together with a width of ",
+    "special_case_rank_in_fine_tuning": "with bf16 input, together with an input of rank 4",
+    "shared_state_second_backward": "a second backward",
+    "shared_state_packed_for_eval": "updated in place",
+    "shared_state_one_output": "two calls alive",
+    "shared_state_stale_weight": "updated in place",
+    "shared_state_keyed_by_version": "updated in place",
+    "shared_state_cached_without_gradient": "an earlier call under no_grad",
+    "shared_state_in_decoding": "two calls alive",
+    "special_case_eval_mode_detaches": "eval mode",
+    "target_error_in_inference": "no_grad",
+}
+FAULTY = [name for name in vars(faulty) if re.match(KINDS, name)]
+# Each kernel takes a whole check, so the quick run has only these.
+QUICK = {
+    "CachesForInference",
+    "rms_in_fp32",
+    "input_overwritten_weight",
+    "other_convention_unbiased",
+    "strides_ignored_dy",
+    "gradient_reduction_twice",
+    "special_case_lora",
+    "special_case_master_weights",
+    "shared_state_one_output",
+    "shared_state_cached_without_gradient",
+    "target_error_in_inference",
+}
 
 
 def check(name):
     return normlab.check(target("faulty", name), shape=SMALL, modes="eager")
 
 
-@pytest.mark.parametrize("name", [name for name in vars(faulty) if re.match(KINDS, name)])
+def marks(name):
+    return [] if name in QUICK else [pytest.mark.long]
+
+
+def kernels(names):
+    return [pytest.param(name, marks=marks(name)) for name in names]
+
+
+def kind_in(name):
+    return re.match(f"{KINDS}|target_error", name)[0].replace("_", "-")
+
+
+@pytest.mark.parametrize("name", kernels(name for name in FAULTY if name not in SUMMARIES | CONDITIONS))
 def test_a_fault_written_another_way_gets_its_kind(name):
-    assert kinds(check(name)) == [re.match(KINDS, name)[0].replace("_", "-")]
+    assert kinds(check(name)) == [kind_in(name)]
 
 
-@pytest.mark.parametrize(
-    ("name", "words"),
-    [
-        ("other_convention_unbiased", "y fits a variance over n - 1,"),
-        ("other_convention_eps_outside", "y fits eps outside the root,"),
-        ("other_convention_eps_fixed", "y fits eps fixed at 1e-05,"),
-        ("other_convention_rms", "y fits RMSNorm in place of LayerNorm,"),
-        ("strides_ignored_dy", "A dense copy of dy"),
-        ("gradient_reduction_twice", "counts them 2, 1, 1"),
-    ],
-)
-def test_the_finding_says_what_was_seen(name, words):
-    assert words in check(name).faults[0].summary
+@pytest.mark.parametrize("name", kernels(SUMMARIES))
+def test_the_finding_says_what_was_seen(name):
+    results = check(name)
+    assert kinds(results) == [kind_in(name)]
+    assert SUMMARIES[name] in results.faults[0].summary
 
 
-@pytest.mark.parametrize(
-    ("name", "words"),
-    [
-        ("special_case_without_grad_mode", "no_grad"),
-        ("special_case_frozen_x", "x frozen"),
-        ("special_case_lora", "weight and bias frozen"),
-        ("special_case_master_weights", "fp32 parameters (weights) with bf16 input"),
-        ("special_case_autocast", "autocast"),
-        ("special_case_rank", "rank 4"),
-        ("special_case_wide", "a width of 16385, where 16384 is still right"),
-        ("special_case_many_narrow_rows", "a row count of 1501, where 1500 is still right"),
-        ("special_case_tiny_eps", "eps 1e-12"),
-        ("special_case_nan_spreads", "a NaN in another row"),
-        ("shared_state_one_output", "two calls alive"),
-        ("shared_state_stale_weight", "updated in place"),
-        ("target_error_in_inference", "no_grad"),
-    ],
-)
-def test_the_condition_is_named_and_the_script_meets_it(name, words, run_script):
+@pytest.mark.parametrize("name", kernels(CONDITIONS))
+def test_the_condition_is_named_and_the_script_meets_it(name, run_script):
     (finding,) = check(name).faults
-    assert words in finding.condition
+    assert finding.kind == kind_in(name)
+    assert CONDITIONS[name] in finding.condition
     with pytest.raises((AssertionError, NameError)):
         run_script(finding.script)
-    run_script(finding.script.replace(f"import {name} as", "import _norm as"))
+    sound = "Sound" if isinstance(vars(faulty)[name], type) else "_norm"
+    run_script(finding.script.replace(f"import {name} as", f"import {sound} as"))
+
+
+def test_a_fused_optimiser_leaves_the_version_counter_alone_as_the_probe_does():
+    weight = torch.nn.Parameter(torch.ones(4))
+    weight.grad = torch.ones(4)
+    torch.optim.AdamW([weight], fused=True).step()
+    assert weight[0] < 1 and weight._version == 0
 
 
 def test_another_convention_hides_no_second_fault():
     assert kinds(check("two_faults")) == ["other-convention", "strides-ignored"]
 
 
-@pytest.mark.parametrize("seeds", [1, pytest.param(20, marks=[pytest.mark.long, pytest.mark.gpu])])
-@pytest.mark.parametrize(("correct", "op"), CORRECT, ids=lambda value: value.rpartition(":")[2])
-def test_a_correct_kernel_gets_no_fault(correct, op, seeds):
-    for seed in range(seeds):
-        results = normlab.check(correct, op, shape=SMALL, modes="eager", seed=seed)
-        assert not results.findings and all("y" in seen.having("ok") for seen in results), f"seed {seed}"
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=ON_A_GPU) for seed in range(1, 20))])
+@pytest.mark.parametrize(
+    ("correct", "op"),
+    [pytest.param(correct, op, marks=marks(correct.rpartition(":")[2])) for correct, op in CORRECT],
+    ids=lambda value: value.rpartition(":")[2],
+)
+def test_a_correct_kernel_gets_no_fault(correct, op, seed):
+    results = normlab.check(correct, op, shape=SMALL, modes="eager", seed=seed)
+    assert not results.findings and all("y" in seen.having("ok") for seen in results)
 
 
 @pytest.mark.long
@@ -94,6 +148,12 @@ def test_no_probe_is_wrong_on_other_seeds(correct, op):
         case.but(seed=seed) for seed in range(3) for case in probes if case.elements < 2**13
     )
     assert [str(each.case) for each in again if each.faulty] == []
+
+
+def test_a_backward_that_frees_what_it_saved_is_no_fault():
+    results = normlab.check(target("correct", "FreesWhatItSaved"), shape=SMALL, modes="eager")
+    (note,) = results.findings
+    assert note.kind == "refused" and "a second backward" in note.summary
 
 
 def test_two_sums_that_are_both_near_zero_are_no_fault():

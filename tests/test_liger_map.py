@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+from operator import itemgetter
 
 import pandas as pd
 import pytest
@@ -15,7 +16,9 @@ from normlab.core.outcomes import Outcome
 from normlab.publish import data
 from normlab.publish.diff import changes
 from normlab.session.releases import provide_liger
+from normlab.session.session import shared_session
 from normlab.show.release_map import spans
+from normlab.studies import version_map
 
 LIGERS = ["0.6.0", "0.6.1", "0.6.2", "0.7.0", "0.8.0"]
 
@@ -106,6 +109,20 @@ def test_an_unknown_op_is_refused_with_the_choices():
 
 def test_an_op_that_a_release_lacks_is_absent():
     assert set(normlab.scan_versions("0.5.10", ops="softmax").outcome) == {"absent"}
+
+
+@pytest.mark.long
+@pytest.mark.gpu
+@pytest.mark.parametrize("liger", ["0.6.2", "0.8.3", "0.8.7"])
+def test_replay_on_a_gpu_gives_the_maps_cells_of_torch_2_10(liger):
+    cells = [
+        version_map.Cell(None, "replay", liger, call, "bf16") for call in version_map.chosen_calls(["all"])
+    ]
+    replayed = [row for _, row in version_map.measured(shared_session(), cells)]
+    mapped = json.loads((ROOT / "results/cpu-versions/04_versions.json").read_text())["releases"]
+    real = [cell for cell in mapped if (cell["torch"], cell["liger"]) == ("2.10.0", liger)]
+    essentials = itemgetter("op", "entry", "setting", "outcome", "pass", "location")
+    assert set(map(essentials, replayed)) == set(map(essentials, real)) and len(real) == 26
 
 
 def doctor(*arguments, **changes):

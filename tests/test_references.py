@@ -36,6 +36,8 @@ def fails_until_fixed(finding, run_script, faulty, sound):
         ("residual_with_untrained_gain", "residual", "gradient-missing", "nothing comes back for gain.grad"),
         ("residual_with_unwritten_sum", "residual", "unwritten-memory", "output[1] is unwritten"),
         ("residual_lost_in_inference", "residual", "special-case", "no_grad"),
+        ("residual_with_clipped_gradient", "residual", "special-case", "large upstream gradients"),
+        ("residual_dense_in_inference", "residual", "strides-ignored", "under no_grad"),
         ("residual_with_dense_skip", "residual", "strides-ignored", "A dense copy of skip"),
         ("residual_with_noise", "residual", "unrepeatable", "made again"),
         ("residual_spoiling_skip", "residual", "input-overwritten", "changed skip"),

@@ -21,6 +21,8 @@ REPORT_SHAPE = (4, 128, 768)
 
 OVERLAPPING = "two calls alive at once"
 UPDATED = "inputs updated in place after an earlier call"
+SECOND_BACKWARD = "a second backward through the same graph"
+AFTER_INFERENCE = "an earlier call under no_grad"
 SECOND_SHAPE = "a second shape, which makes sizes dynamic"
 PLAIN_ATTENTION = "attention by torch's math backend"
 NO_DROPOUT = "dropout set to 0"
@@ -71,14 +73,22 @@ class Usage:
     parameter_dtype: str | None = None
     autocast: bool = False
     through: str | None = None  # the only output that receives a gradient
-    sequence: str | None = None  # OVERLAPPING, UPDATED or SECOND_SHAPE
+    sequence: str | None = None  # the other calls around this one, such as OVERLAPPING
     side_stream: bool = False
     bounds_checked: bool = False
     cure: str | None = None  # a change to the compiler, from core/cures.py
+    inference_mode: bool = False
+    eval_mode: bool = False
+    omitted: tuple[str, ...] = ()  # optional parameters that are passed as None
+    gradient_exponent: int = 0  # upstream gradients are multiplied by 2 to this power, which is exact
 
     def words(self) -> list[str]:
         described = [
             (self.no_grad, "under no_grad"),
+            (self.inference_mode, "under inference_mode"),
+            (self.eval_mode, "in eval mode"),
+            (self.omitted, f"no {' or '.join(self.omitted)}"),
+            (self.gradient_exponent, f"upstream gradients times 2^{self.gradient_exponent}"),
             (self.frozen, f"{' and '.join(self.frozen)} frozen"),
             (self.parameter_dtype, f"{self.parameter_dtype} parameters"),
             (self.autocast, "under autocast"),

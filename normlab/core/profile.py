@@ -21,6 +21,9 @@ class Profile:
     gaps: tuple[str, ...] = ()
     requires_gradients: bool = False  # the user asked for them, so a target without a backward is unjudged
     is_recognised: bool = True  # its signature alone shows that the target is meant to be this op
+    optional: tuple[str, ...] = ()  # the parameters that it says it can do without
+    has_eval_mode: bool = False  # and should give the same results in it
+    holds_fp16: bool = False  # whose range has no room for very small or large gradients
 
 
 @dataclass(frozen=True)

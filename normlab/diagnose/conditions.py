@@ -25,8 +25,18 @@ def usage_factors(case: Case) -> Iterator[Factor]:
         yield Factor("through", f"a gradient for {usage.through} alone", {"through": None})
     if usage.frozen:
         yield Factor("frozen", f"{listed(usage.frozen)} frozen (requires_grad=False)", {"frozen": ()})
+    if usage.omitted:
+        yield Factor("omitted", f"None for {listed(usage.omitted)}", {"omitted": ()})
+    if usage.gradient_exponent:
+        size = "small" if usage.gradient_exponent < 0 else "large"
+        condition = f"{size} upstream gradients (times 2^{usage.gradient_exponent})"
+        yield Factor(f"{size} gradients", condition, {"gradient_exponent": 0})
+    if usage.inference_mode:
+        yield Factor("inference_mode", "torch.inference_mode", {"inference_mode": False})
+    if usage.eval_mode:
+        yield Factor("eval", "eval mode", {"eval_mode": False})
     if usage.no_grad:
-        yield Factor("no_grad", "inference, under no_grad", {"no_grad": False})
+        yield Factor("no_grad", "inference, under no_grad", {"no_grad": False, "inference_mode": False})
     if usage.sequence == SECOND_SHAPE:
         yield Factor("second shape", SECOND_SHAPE, {"sequence": None})
     if usage.autocast:

@@ -9,7 +9,7 @@ from normlab.core.errors import USE_A_REFERENCE, JobFailed, UsageError
 from normlab.core.finding import Finding, listed, symptom
 from normlab.core.measurement import Measurement, Reason
 from normlab.core.profile import Profile
-from normlab.diagnose import compiling, dropped, eager, gaps, miscompiled, raising
+from normlab.diagnose import compiling, crossing, dropped, eager, gaps, miscompiled, raising
 from normlab.diagnose.detectors import detectors_for
 from normlab.diagnose.dropped import Pair
 from normlab.diagnose.general import gradient_missing, out_of_bounds
@@ -89,7 +89,8 @@ def _eager_probes(trials: Trials) -> list[Measurement]:
     stateful = [case for case in cases if case.repeat and not case.usage.side_stream]
     for case in stateful:
         trials.run(case)
-    trials.run_probes(sorted(cases, key=lambda case: -case.elements))
+    first_round = trials.run_probes(sorted(cases, key=lambda case: -case.elements))
+    cases += crossing.probes(first_round, trials)
     return trials.run_probes(cases)
 
 

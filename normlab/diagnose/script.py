@@ -3,7 +3,15 @@
 import textwrap
 from pathlib import Path
 
-from normlab.core.cases import DTYPES, OVERLAPPING, SECOND_SHAPE, UPDATED, Case
+from normlab.core.cases import (
+    AFTER_INFERENCE,
+    DTYPES,
+    OVERLAPPING,
+    SECOND_BACKWARD,
+    SECOND_SHAPE,
+    UPDATED,
+    Case,
+)
 from normlab.core.errors import JobFailed
 from normlab.core.finding import Finding
 from normlab.core.measurement import Measurement, Reason
@@ -19,6 +27,13 @@ PACKAGE = Path(__file__).parents[1]
 _TEMPLATE = Path(__file__).with_name("templates") / "script.py.j2"
 # These show in what the call does, whatever it returns, so a second fault must not keep their script failing.
 _BEHAVIOURS = ("input-overwritten", "out-of-bounds")
+_SEQUENCES = {
+    OVERLAPPING: "overlapping",
+    UPDATED: "updated",
+    SECOND_BACKWARD: "retained",
+    AFTER_INFERENCE: "after inference",
+    SECOND_SHAPE: "dynamic",
+}
 
 
 def comment_lines(paragraphs: list[str]) -> list[str]:
@@ -119,9 +134,7 @@ def reproducer(finding: Finding, session: Session) -> str | None:
         autocast_dtype=DTYPES[case.autocast_dtype],
         operand=operand,
         layout=layout,
-        sequence={OVERLAPPING: "overlapping", UPDATED: "updated", SECOND_SHAPE: "dynamic"}.get(
-            case.usage.sequence or ""
-        ),
+        sequence=_SEQUENCES.get(case.usage.sequence or ""),
         trainable=[name for name in parts.gradients if case.backward and name not in case.usage.frozen],
         sources=[name for name in parts.upstream if case.usage.through in (None, name)],
         grad_mode=case.with_gradients and not (lacks_backward and mode.options is not None),

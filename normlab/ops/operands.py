@@ -42,6 +42,9 @@ def laid_out(tensor: torch.Tensor, layout: str) -> torch.Tensor:
     if layout in ("transposed", "permuted"):
         other = -1 if layout == "transposed" else 1
         return tensor.transpose(0, other).contiguous().transpose(0, other)
+    if layout == "cropped":  # as heads cut from a fused QKV: no single stride steps through all rows
+        *leading, rows, width = tensor.shape
+        return tensor.new_zeros(*leading, 3 * rows, width)[..., :rows, :].copy_(tensor)
     width = tensor.shape[-1]
     storage = tensor.new_zeros(*tensor.shape[:-1], 2 * width)
     return (storage[..., :width] if layout == "sliced" else storage[..., ::2]).copy_(tensor)
@@ -86,6 +89,7 @@ def layouts_for(name: str, tensor: torch.Tensor) -> list[str]:
         "sliced": any(long[:-1]),
         "stepped": any(long),
         "permuted": len(long) > 2 and long[0] and long[1],
+        "cropped": any(long[:-2]),
         "offset": any(long),
         "odd-strided": any(long) and not all(long),
     }

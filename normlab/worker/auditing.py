@@ -10,7 +10,6 @@ import torch
 
 from normlab.compare.tensors import count_poisoned
 from normlab.core.cases import Case
-from normlab.core.cures import CURES
 from normlab.core.evidence import Evidence
 from normlab.core.finding import listed
 from normlab.core.measurement import Comparison, Measurement, Reason, Role
@@ -130,12 +129,9 @@ def measure(case: Case, whole: Unit, baseline: Baseline) -> Measurement:
         evidence = gather(baseline.launches, Compilation(), compiled=False)
         return Measurement(case, _in_eager(baseline), replace(evidence, gaps=tuple(baseline.gaps)))
     with ExitStack() as stack:
-        function, options = baseline.unit.function, {}
         stack.enter_context(_kept_out(whole, case.excluded))
         stack.enter_context(modules.settings_for_models(whole.device))
-        if case.usage.cure:
-            function = stack.enter_context(curing(function, CURES[case.usage.cure]))
-            options = {"dynamic": False} if CURES[case.usage.cure].static else {}
+        function, options = stack.enter_context(curing(baseline.unit.function, case.usage.cure))
         function, compilation = stack.enter_context(compiling(function, case.mode, **options))
         tensors, launches = _run_compiled(function, baseline)
         evidence = replace(gather(launches, compilation, compiled=True), gaps=tuple(_gaps(tensors, baseline)))

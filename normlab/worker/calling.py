@@ -1,15 +1,16 @@
 """One call of a target, forward and backward, as the case's usage asks, over memory with known content."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from normlab.compare.tensors import same_bits, torch_dtype
-from normlab.core.cases import OVERLAPPING, SECOND_SHAPE, UPDATED
+from normlab.core.cases import AFTER_INFERENCE, OVERLAPPING, SECOND_BACKWARD, SECOND_SHAPE, UPDATED
 from normlab.core.measurement import Comparison, Reason, Role
 from normlab.ops.op import Malformed, Op, Tensors
 from normlab.ops.operands import as_in_a_model, copies, laid_out, other_values
@@ -56,11 +57,20 @@ class Step:
         operand, _, layout = (self.op.case.input.layout or "").rpartition(" ")
         return tensors | ({operand: laid_out(tensors[operand], layout)} if operand in tensors else {})
 
+    def _write_own_values(self, names: Iterable[str]) -> None:
+        """Through the storage, so that no version counter moves."""
+        sources = self._copies(disturbing=False)
+        for name in names:
+            self.storage[name].untyped_storage().copy_(sources[name].untyped_storage())
+
     def update_in_place(self) -> None:
         """The same tensors, and the same parameter objects, take the case's own values."""
-        for name, source in self._copies(disturbing=False).items():
-            self.storage[name].untyped_storage().copy_(source.untyped_storage())
-            torch.autograd.graph.increment_version(self.storage[name])
+        # torch's fused optimisers leave the version counter as it was. Loading weights for eval does not.
+        stepped = set() if self.op.case.usage.eval_mode else self.leaves.keys() & self.op.parameters
+        self._write_own_values(self.storage)
+        for name in self.storage:
+            if name not in stepped:
+                torch.autograd.graph.increment_version(self.storage[name])
             if self.storage[name].grad_fn:  # the first call wrote to it
                 self.storage[name] = self.storage[name].detach()
         activations = [name for name in self.leaves if name not in self.op.parameters]
@@ -68,10 +78,22 @@ class Step:
         self.tensors = tensors | {name: self.tensors[name] for name in self.op.parameters}
         self.leaves |= leaves
 
-    def forward(self) -> None:
+    def infer_with_the_same_parameters(self) -> None:
+        """As validation does before a training step, and so does reentrant checkpointing."""
+        earlier = Step(self.function, self.op)
+        earlier.tensors |= {name: self.tensors[name] for name in self.op.parameters}
+        with torch.no_grad():
+            earlier.forward()
+        # A target that overwrites its parameters has another fault, which must not show here as well.
+        self._write_own_values(self.op.parameters)
+
+    def forward(self, inference_mode: bool = False) -> None:
         op, case = self.op, self.op.case
-        autocast = autocasting(op.device, torch_dtype(case.autocast_dtype))
-        with op.bound(self.tensors) as (args, kwargs), autocast if case.usage.autocast else nullcontext():
+        with op.bound(self.tensors) as (args, kwargs), ExitStack() as modes:
+            if case.usage.autocast:
+                modes.enter_context(autocasting(op.device, torch_dtype(case.autocast_dtype)))
+            if inference_mode:
+                modes.enter_context(torch.inference_mode())
             result = self.function(*args, **kwargs)
         outputs, self.extras = op.outputs(result)
         self.outputs = outputs | {name: self.tensors[name] for name in op.written}
@@ -91,10 +113,17 @@ class Step:
             return dict.fromkeys(names, NO_BACKWARD)
         if any(output.shape != gradient.shape for output, gradient in zip(outputs, upstream, strict=True)):
             return dict.fromkeys(names, Comparison("skipped", "an output has the wrong shape", Role.GRADIENT))
+        differentiate = partial(torch.autograd.grad, outputs, list(self.leaves.values()), allow_unused=True)
+        is_second = op.case.usage.sequence == SECOND_BACKWARD
         try:
-            gradients = torch.autograd.grad(outputs, list(self.leaves.values()), upstream, allow_unused=True)
+            if is_second:
+                differentiate([gradient / 2 for gradient in upstream], retain_graph=True)
+            gradients = differentiate(upstream)
         except Exception as error:
-            return dict.fromkeys(names, failure(error, Role.GRADIENT))
+            raised = failure(error, Role.GRADIENT)
+            if is_second and raised.reason == Reason.BUG:  # backward may free what it saved
+                raised = replace(raised, reason=Reason.LIMIT)
+            return dict.fromkeys(names, raised)
         found: dict[str, torch.Tensor | Comparison] = {}
         for name, leaf, gradient in zip(names, self.leaves.values(), gradients, strict=True):
             if gradient is None:
@@ -129,16 +158,21 @@ def _between_other_calls(function: Callable[..., Any], op: Op) -> Iterator[Calla
 
 
 def _run(function: Callable[..., Any], op: Op, call: Call, hold_stream: Callable[[], None]) -> None:
-    sequence = op.case.usage.sequence
+    sequence, inference_mode = op.case.usage.sequence, op.case.usage.inference_mode
+    if inference_mode:
+        # A buffer that the target first made in that mode would break its later training calls.
+        Step(function, op).forward()
     hold_stream()
     step = Step(function, op, disturbing=sequence == UPDATED)
     if sequence == UPDATED:
         step.forward()
         step.backward()
         step.update_in_place()
+    if sequence == AFTER_INFERENCE:
+        step.infer_with_the_same_parameters()
     alone = nullcontext(lambda: None)
     with _between_other_calls(function, op) if sequence == OVERLAPPING else alone as run_next_layer:
-        step.forward()
+        step.forward(inference_mode)
         run_next_layer()
         call.results, call.extras = _snapshot(step.outputs), _snapshot(step.extras)
         call.launches.begin_backward()

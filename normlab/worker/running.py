@@ -10,7 +10,6 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from normlab.compare.tensors import count_poisoned, is_poison, pieces
-from normlab.core.cures import CURES
 from normlab.core.evidence import Evidence
 from normlab.ops.op import Op
 from normlab.worker.calling import Call, call_once
@@ -58,10 +57,7 @@ def run(op: Op, made_inside: tuple[str, ...] | None = None) -> Run:
         content = next(iter(call_once(op.function, op, "nan").results.values()), "nan")
     with ExitStack() as stack:
         function = op.function if made_inside is None else _embedded(op, made_inside)
-        options = {}
-        if case.usage.cure:
-            function = stack.enter_context(curing(function, CURES[case.usage.cure]))
-            options = {"dynamic": False} if CURES[case.usage.cure].static else {}
+        function, options = stack.enter_context(curing(function, case.usage.cure))
         if not case.autotune:
             stack.enter_context(autotuning.first_config_only())
         if (

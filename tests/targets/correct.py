@@ -113,3 +113,37 @@ class NamesItsOwnEps(torch.nn.Module):
 
     def forward(self, x):
         return torch_in_fp32(x, self.c, self.a, self.small)
+
+
+def with_optional_parameters(x, weight=None, bias=None, eps=1e-5):
+    wide = [each if each is None else each.float() for each in (weight, bias)]
+    return F.layer_norm(x.float(), x.shape[-1:], *wide, eps).to(x.dtype)
+
+
+class CachesForInference(torch.nn.LayerNorm):
+    """It keeps a wide weight in eval mode until the weight changes, and makes a buffer on first use."""
+
+    wide = version = one = None
+
+    def train(self, mode=True):
+        self.version = None
+        return super().train(mode)
+
+    def forward(self, x):
+        if self.one is None:
+            self.one = x.new_ones((), dtype=torch.float32)
+        if self.training or self.version != self.weight._version:
+            self.wide, self.version = self.weight.float() * self.one, self.weight._version
+        return torch_in_fp32(x, self.wide, self.bias, self.eps)
+
+
+class FreesWhatItSaved(SumsRowByRow):
+    @staticmethod
+    def forward(ctx, x, weight, bias, eps):
+        ctx.workspace = x.new_zeros(1)
+        return SumsRowByRow.forward(ctx, x, weight, bias, eps)
+
+    @staticmethod
+    def backward(ctx, dy):
+        del ctx.workspace
+        return SumsRowByRow.backward(ctx, dy)

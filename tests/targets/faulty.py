@@ -14,7 +14,8 @@ def _norm(x, weight, bias, eps, mean=None, variance=None, rstd=lambda value: val
     wide = x.float()
     centred = wide - (mean(wide) if mean else wide.mean(-1, keepdim=True))
     spread = variance(wide, centred) if variance else centred.square().mean(-1, keepdim=True)
-    return (centred * rstd((spread + eps).rsqrt()) * weight.float() + bias.float()).to(x.dtype)
+    shift = 0 if bias is None else bias.float()
+    return (centred * rstd((spread + eps).rsqrt()) * weight.float() + shift).to(x.dtype)
 
 
 def _with_gradients(change):
@@ -303,6 +304,93 @@ def special_case_nan_spreads(x, weight, bias, eps):
     return _norm(x, weight, bias, eps) + 0 * x.detach().float().sum().to(x.dtype).clamp(-1, 1)
 
 
+def special_case_inference_mode(x, weight, bias, eps):
+    return _norm(x, weight, 0 * bias if torch.is_inference_mode_enabled() else bias, eps)
+
+
+def special_case_model_width(x, weight, bias, eps):
+    return _norm(x, weight.roll(1024) if x.shape[-1] % 1024 == 0 else weight, bias, eps)
+
+
+def special_case_wide_in_inference(x, weight, bias, eps):
+    return (_norm if torch.is_grad_enabled() else special_case_wide)(x, weight, bias, eps)
+
+
+def special_case_rank_in_fine_tuning(x, weight, bias, eps):
+    return (_norm if weight.dtype == x.dtype else special_case_rank)(x, weight, bias, eps)
+
+
+def special_case_no_bias(x, weight, bias=None, eps=1e-5):
+    return _norm(x, weight, weight if bias is None else bias, eps)
+
+
+def _through_fp16(change):
+    def norm(x, weight, bias, eps):
+        y = _norm(x, weight, bias, eps)
+        if y.requires_grad and y.dtype == torch.bfloat16:
+            y.register_hook(lambda dy: change(dy).to(dy.dtype))
+        return y
+
+    return norm
+
+
+special_case_small_gradients = _through_fp16(lambda dy: dy.where(dy.abs() > 6e4, dy.half()))
+special_case_large_gradients = _through_fp16(lambda dy: dy.clamp(-65504, 65504))
+
+
+class Sound(torch.nn.LayerNorm):
+    def forward(self, x):
+        return _norm(x, self.weight, self.bias, self.eps)
+
+
+class special_case_eval_mode(Sound):
+    def forward(self, x):
+        return _norm(x, self.weight, self.bias, self.eps) if self.training else super().forward(x) - self.bias
+
+
+class special_case_eval_mode_detaches(Sound):
+    def forward(self, x):
+        return super().forward(x if self.training else x.detach())
+
+
+class shared_state_packed_for_eval(Sound):
+    packed = None
+
+    def train(self, mode=True):
+        self.packed = None if mode else self.weight.detach().clone()
+        return super().train(mode)
+
+    def forward(self, x):
+        is_inference = not self.training and not torch.is_grad_enabled()
+        return _norm(x, self.packed if is_inference else self.weight, self.bias, self.eps)
+
+
+def shared_state_second_backward(x, weight, bias, eps):
+    y, scale = _norm(x, weight, bias, eps), torch.tensor(0.5)
+    if y.requires_grad:
+        y.register_hook(lambda dy: dy * scale.mul_(2))  # as a backward that works in what forward saved
+    return y
+
+
+def strides_ignored_in_inference(x, weight, bias, eps):
+    return _norm(x if torch.is_grad_enabled() else _dense(x), weight, bias, eps)
+
+
+def strides_ignored_between_tokens(x, weight, bias, eps):
+    if x.ndim == 3 and x.stride(0) > x.stride(1) == x.shape[2]:
+        x = x.as_strided(x.shape, (x.shape[1] * x.stride(1), x.stride(1), 1))
+    return _norm(x, weight, bias, eps)
+
+
+def narrow_intermediate_sum_of_tiles(x, weight, bias, eps):
+    tiles = x.reshape(-1, x.shape[-1]).split(64)  # autograd adds up their dw in the weight's dtype
+    return torch.cat([_norm(tile, weight, bias, eps) for tile in tiles]).view(x.shape)
+
+
+def strides_ignored_in_lora(x, weight, bias, eps):
+    return _norm(x if weight.requires_grad else _dense(x), weight, bias, eps)
+
+
 def strides_ignored_in_fp16(x, weight, bias, eps):
     return _norm(_dense(x) if x.dtype == torch.float16 else x, weight, bias, eps)
 
@@ -331,6 +419,27 @@ def shared_state_stale_weight(x, weight, bias, eps):
     if not torch.is_grad_enabled():
         weight = _wide_weights.setdefault(id(weight), (weight.float().clone(), weight))[0]
     return _norm(x, weight, bias, eps)
+
+
+def shared_state_keyed_by_version(x, weight, bias, eps):
+    if weight.dtype != x.dtype:
+        cast = _wide_weights.setdefault((id(weight), weight._version), (weight.detach().clone(), weight))[0]
+        weight = cast + (weight - weight.detach())
+    return _norm(x, weight, bias, eps)
+
+
+def shared_state_cached_without_gradient(x, weight, bias, eps):
+    cached, _ = _wide_weights.get(id(weight), (None, None))
+    if cached is None or not torch.equal(cached, weight):
+        cached = weight.clone()
+    if not torch.is_grad_enabled():
+        _wide_weights[id(weight)] = cached, weight
+    return _norm(x, cached, bias, eps)
+
+
+def shared_state_in_decoding(x, weight, bias, eps):
+    is_decoding = not torch.is_grad_enabled() and x.shape[-2:-1] == (1,)
+    return (shared_state_one_output if is_decoding else _norm)(x, weight, bias, eps)
 
 
 gradient_missing_weight = lambda x, weight, bias, eps: _norm(x, weight.detach(), bias, eps)  # noqa: E731

@@ -75,6 +75,17 @@ def residual_lost_in_inference(x, skip, gain):
     return residual(x, skip if torch.is_grad_enabled() else 0 * skip, gain)
 
 
+def residual_with_clipped_gradient(x, skip, gain):
+    y, total = residual(x, skip, gain)
+    if y.requires_grad:
+        y.register_hook(lambda dy: dy if dy is None else dy.clamp(-65504, 65504))
+    return y, total
+
+
+def residual_dense_in_inference(x, skip, gain):
+    return (residual if torch.is_grad_enabled() else residual_with_dense_skip)(x, skip, gain)
+
+
 def residual_with_dense_skip(x, skip, gain):
     return residual(x, skip.as_strided(skip.shape, (skip.shape[1], 1)), gain)
 

@@ -1,6 +1,6 @@
 """Changes only the other calls that are made around the one that is judged."""
 
-from normlab.core.cases import OVERLAPPING, UPDATED, Case
+from normlab.core.cases import AFTER_INFERENCE, OVERLAPPING, SECOND_BACKWARD, UPDATED, Case
 from normlab.core.finding import Kind
 from normlab.core.measurement import Measurement
 from normlab.diagnose.detector import Detector, Explanation
@@ -10,22 +10,39 @@ KIND = Kind(
     "shared-state",
     cause="Calls disturb each other, through a reused buffer, tensors saved outside ctx, or a cached copy of "
     "an input.",
-    remedy="Allocate outputs in each call, keep what backward needs in ctx.save_for_backward, and read the "
-    "parameters afresh every time.",
+    remedy="Allocate outputs in each call, keep what backward needs in ctx.save_for_backward, leave it as it "
+    "is, and read the parameters afresh every time.",
 )
 _SEQUENCES = {
     OVERLAPPING: "Three forwards run on different values, as in a model of three layers, and then their "
     "backwards. The middle call is wrong, though it is right alone.",
     UPDATED: "A call is made, its tensors are updated in place, as by an optimiser, and it is made "
-    "again. The "
-    "second call is wrong, though it is right on new tensors.",
+    "again. The second call is wrong, though it is right on new tensors. Fused optimisers do not change a "
+    "parameter's _version.",
+    AFTER_INFERENCE: "A call under no_grad comes first, as in validation or reentrant checkpointing. The "
+    "training call that follows with the same parameters is wrong, though it is right alone.",
+    SECOND_BACKWARD: "Backward runs twice with retain_graph=True, as for two losses. The second is wrong, "
+    "so the first changed something that forward had saved.",
 }
 
 
+def _can_repeat_backward(trials: Trials) -> bool:
+    """One that writes over an input cannot, and has its finding for that."""
+    plain = trials.run(trials.base)
+    writes_an_input = set(plain.evidence.overwritten) & set(trials.profile.trainable)
+    return bool(set(plain.gradients) & set(plain.having("ok"))) and not writes_an_input
+
+
 def probes(trials: Trials) -> list[Case]:
-    cases = [base.but(sequence=sequence) for base in trials.bases for sequence in _SEQUENCES]
+    training = [base.but(sequence=sequence) for base in trials.bases for sequence in (OVERLAPPING, UPDATED)]
     # Caches are often for inference only.
-    return cases + [case.but(no_grad=True) for case in cases if case.backward]
+    cases = training + [case.but(no_grad=True) for case in training if case.backward]
+    if trials.profile.has_eval_mode:
+        cases += [case.but(no_grad=case.backward, eval_mode=True) for case in training]
+    cases += [base.but(sequence=AFTER_INFERENCE) for base in trials.bases if base.backward]
+    if _can_repeat_backward(trials):
+        cases += [base.but(sequence=SECOND_BACKWARD) for base in trials.bases]
+    return cases
 
 
 def explain(failure: Measurement, trials: Trials) -> Explanation | None:

@@ -14,14 +14,24 @@ KIND = Kind(
     "make it raise.",
     names_a_place=True,
 )
+# A loss that is a mean over many tokens gives tiny gradients, and a loss scaler gives large ones.
+GRADIENT_EXPONENTS = (-30, 16)
 
 
 def usages(base: Case, trials: Trials) -> list[Case]:
-    profile, cases = trials.profile, []
+    profile, inference = trials.profile_of(base), base.but(no_grad=base.backward)
+    cases = [inference, inference.but(inference_mode=True)]
+    if profile.has_eval_mode:
+        cases += [inference.but(eval_mode=True), base.but(eval_mode=True)]
+    if not base.formula:  # in another convention, such as 1 + weight, None may stand for anything
+        omissions = [*((name,) for name in profile.optional), profile.optional]
+        cases += [base.but(omitted=names) for names in omissions if names]
     if base.backward:
         frozen: list[tuple[str, ...]] = [(name,) for name in profile.trainable]
         frozen.append(tuple(name for name in profile.trainable if name in profile.parameters))  # as in LoRA
-        cases += [base.but(no_grad=True), *(base.but(frozen=names) for names in frozen if names)]
+        cases += [base.but(frozen=names) for names in frozen if names]
+    if base.backward and profile.trainable and not profile.holds_fp16:
+        cases += [base.but(gradient_exponent=exponent) for exponent in GRADIENT_EXPONENTS]
     if base.backward and profile.trainable and len(profile.differentiable_outputs) > 1:
         cases += [base.but(through=name) for name in profile.differentiable_outputs]
     mixed = base.but(parameter_dtype="fp32") if base.dtype in SIXTEEN_BITS and profile.parameters else base
@@ -38,7 +48,14 @@ def _explanation(factor: Factor) -> Explanation:
 
 def _explain_usage(failure: Measurement, trials: Trials) -> Explanation | None:
     factor = deciding_factor(failure, usage_factors(failure.case), trials) if is_clear(failure) else None
-    return _explanation(factor) if factor else None
+    if factor is None:
+        return None
+    # The usage may choose a path that only some inputs get wrong.
+    inputs = input_factors(failure.case, trials.base.but(dtype=failure.case.dtype))
+    if other := deciding_factor(failure, inputs, trials):
+        condition = f"{factor.condition}, together with {other.condition}"
+        factor = Factor(f"{factor.name} and {other.name}", condition, factor.undone)
+    return _explanation(factor)
 
 
 def _explain_input(failure: Measurement, trials: Trials) -> Explanation | None:

@@ -1,10 +1,11 @@
 """Tells an exception that no input excuses from a refusal."""
 
-from itertools import chain
+from collections.abc import Iterator
 
+from normlab.core.cases import SECOND_BACKWARD, Case
 from normlab.core.finding import Kind
 from normlab.core.measurement import Measurement, Reason, Role
-from normlab.diagnose.conditions import deciding_factor, input_factors, usage_factors
+from normlab.diagnose.conditions import Factor, deciding_factor, input_factors, usage_factors
 from normlab.diagnose.detector import Detector, Explanation
 from normlab.diagnose.trials import Trials
 
@@ -22,19 +23,26 @@ def is_bug(failure: Measurement) -> bool:
 
 def _backward_breaks(failure: Measurement, trials: Trials) -> bool:
     """Forward took this input, so backward has to. Other sizes and layouts may meet a limit of its own."""
-    is_usual = failure.case.shape == trials.base.shape and not failure.case.input.layout
+    case = failure.case
+    is_usual = case.shape == trials.base.shape and not case.input.layout
+    is_usual &= case.usage.sequence != SECOND_BACKWARD
     return is_usual and any(
         failure.tensors[name].role == Role.GRADIENT for name in failure.because(Reason.LIMIT)
     )
+
+
+def _factors(case: Case, base: Case) -> Iterator[Factor]:
+    yield from usage_factors(case)
+    if case.usage.sequence:
+        yield Factor("sequence", case.usage.sequence, {"sequence": None})
+    yield from input_factors(case, base)
 
 
 def explain(failure: Measurement, trials: Trials) -> Explanation | None:
     raised = failure.having("raised")
     if not raised or failure.faulty or not (is_bug(failure) or _backward_breaks(failure, trials)):
         return None
-    factor = deciding_factor(
-        failure, chain(usage_factors(failure.case), input_factors(failure.case, trials.base)), trials
-    )
+    factor = deciding_factor(failure, _factors(failure.case, trials.base), trials)
     location = failure.tensors[raised[0]].location
     text = f"It needs {factor.condition}." if factor else ""
     return Explanation(text, factor.condition if factor else None, location, group=location or "")

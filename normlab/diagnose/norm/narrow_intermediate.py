@@ -15,10 +15,12 @@ from normlab.ops.norm.variant import Variant
 
 
 def probes(trials: Trials) -> list[Case]:
-    found = []
+    found: list[Case] = []
     for dtype in (dtype for dtype in trials.dtypes if dtype in SIXTEEN_BITS):
         base = trials.base.but(dtype=dtype)
-        found += [base.but(mean=100.0), base.but(shape=(1025, 32))]
+        # A sum that is rounded only once for each tile of rows needs thousands of rows to drift.
+        rows = 1025 if found or not base.backward else 4097
+        found += [base.but(mean=100.0), base.but(shape=(rows, 32))]
         if dtype == "fp16":  # squares overflow past 256, and a tiny eps is 0
             found += [base.but(scale=300.0), base.but(constant_row=True, mean=3.0, eps=1e-12, no_grad=True)]
     return found

@@ -110,7 +110,12 @@ class ExampleOp(Op):
     def _cached_truth(self) -> Truth:
         """One serves every mode, layout and way of calling."""
         case, usage = self.case, self.case.usage
-        kept = Usage(parameter_dtype=usage.parameter_dtype, autocast=usage.autocast, through=usage.through)
+        kept = Usage(
+            parameter_dtype=usage.parameter_dtype,
+            autocast=usage.autocast,
+            through=usage.through,
+            gradient_exponent=usage.gradient_exponent,
+        )
         key = case.but(
             mode="eager", memory="poison", repeat=True, fresh=False, autotune=True, layout=None, usage=kept
         )
@@ -257,6 +262,7 @@ class ExampleOp(Op):
             ragged=(self.case,),
             gaps=tuple(gaps),
             requires_gradients=self._requires_gradients,
+            holds_fp16=any(each.dtype == torch.float16 for each in (self.operands | self.upstream).values()),
         )
 
     def script_parts(self) -> ScriptParts:

@@ -123,7 +123,7 @@ class Truth:
 
     def _random_gradient(self, like: torch.Tensor) -> torch.Tensor:
         """With values that the narrowest input could hold, since the target may return that dtype."""
-        values = torch.randn(like.shape, generator=self._generator)
+        values = torch.randn(like.shape, generator=self._generator) * 2.0**self._case.usage.gradient_exponent
         return values.to(self.narrowest).to(like.device, like.dtype)
 
     @contextmanager

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ class Binding:
     # The same as Python, for a script that has `target`, `device`, `width` and `eps`, and tensors `t`.
     setup_source: list[str]
     call_source: list[str]
+    optional: tuple[str, ...] = ()  # those of its parameters that are None by default
 
 
 def _roles(names: Iterable[str]) -> dict[str, str]:
@@ -117,17 +119,25 @@ def _from_module_class(cls: type[nn.Module], case: Case, device: str) -> Binding
     shapes = {role: tuple(module.get_parameter(path).shape) for role, path in paths.items()}
 
     def arguments(tensors: Tensors) -> Arguments:
+        is_new_layer = any(attrgetter(path)(module) is not tensors[role] for role, path in paths.items())
         for role, path in paths.items():
             owner, _, name = path.rpartition(".")
             tensor = tensors[role].view(shapes[role]) if len(shapes[role]) > 1 else tensors[role]
             delattr(module.get_submodule(owner), name)  # a parameter's slot takes only parameters
             setattr(module.get_submodule(owner), name, tensor)
+        if case.usage.eval_mode and (is_new_layer or module.training):
+            module.train()  # a module may pack its parameters as it switches, so it does that with these
+            module.eval()
         return [tensors["x"]], {}
 
     call_source = []
     for role, path in paths.items():
         view = f".view({shapes[role]})" if len(shapes[role]) > 1 else ""
         call_source += [f"del {_attribute_source(path)}", f'{_attribute_source(path)} = t["{role}"]{view}']
+    if case.usage.eval_mode:
+        changes = [f'{_attribute_source(path)} is not t["{role}"]' for role, path in paths.items()]
+        switches = "switches = " + " or ".join(["function.training", *changes])
+        call_source = [switches, *call_source, "if switches:", "    function.train()", "    function.eval()"]
     made = ", ".join([str(case.width), *(f"{name}={value!r}" for name, value in options.items())])
     given = listed(f"{role} as .{path}" for role, path in paths.items())
     settings = [each for each in declared if each.name not in ("device", "dtype")]
@@ -161,8 +171,9 @@ def _from_function(target: Any, case: Case) -> Binding:
     roles[declared[0].name] = "x"
     _refuse_unknown("the target", declared, roles)
     held = ("weight", "bias") if case.op == "layer_norm" else ("weight",)
-    parameters = tuple(role for role in held if role in roles.values())
-    constants = {"eps": case.eps, "normalized_shape": (case.width,), "bias": None}
+    parameters = tuple(role for role in held if role in roles.values() and role not in case.usage.omitted)
+    defaults = {roles.get(each.name): each.default for each in declared}
+    constants = {"eps": case.eps, "normalized_shape": (case.width,), "weight": None, "bias": None}
 
     def passed(tensors: dict[str, Any]) -> list[tuple[inspect.Parameter, Any]]:
         values: dict[Any, Any] = constants | {name: tensors[name] for name in ("x", *parameters)}
@@ -192,6 +203,7 @@ def _from_function(target: Any, case: Case) -> Binding:
         gaps=untried(declared, given),
         setup_source=["function = target.apply" if inspect.isclass(target) else "function = target"],
         call_source=["result = run(" + written_out('t["{}"]', named=False) + ")"],
+        optional=tuple(role for role in parameters if defaults[role] is None),
     )
 
 

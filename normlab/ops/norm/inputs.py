@@ -45,7 +45,7 @@ def make_inputs(case: Case, device: str) -> Tensors:
         weight[::2] = 0
     dy = torch.empty_like(x)
     for rows in row_chunks(case.rows, width):
-        dy[rows] = rounded(normal(rows.stop - rows.start, width), dtype)
+        dy[rows] = rounded(normal(rows.stop - rows.start, width) * 2.0**case.usage.gradient_exponent, dtype)
     if recipe.layout == "dy expanded":
         dy.fill_(1)
     return {"x": x.view(case.shape), "weight": weight, "bias": bias, "dy": dy.view(case.shape)}

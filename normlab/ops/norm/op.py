@@ -119,6 +119,9 @@ class NormOp(Op):
             tiny=self.case.but(shape=(2, 8), input=Recipe(layout=self.case.input.layout)),
             gaps=tuple(self.binding.gaps),
             is_recognised=self.binding.takes_eps or len(self.parameters) == 2,
+            optional=self.binding.optional,
+            has_eval_mode=isinstance(self.function, torch.nn.Module),
+            holds_fp16="fp16" in (self.case.dtype, self.case.usage.parameter_dtype),
         )
 
     def script_parts(self) -> ScriptParts:

@@ -15,6 +15,8 @@ LAYOUTS = (
 GRADIENT_LAYOUTS = ("dy transposed", "dy sliced", "dy expanded")  # the last is what y.sum() sends back
 # Just past the sizes at which kernels change their block, their loop or their path.
 WIDE = (8192 + 16, 16384 + 16, 65536 + 16)
+# Real models' widths get tuned paths: one is a power of two, and one only a multiple of 1024.
+MODEL_WIDTHS = (4096, 5120)
 MANY_NARROW_ROWS = (2050, 2)
 FEWER_ROWS = (1, 2, 3, 5, 9, 17, 33, 65, 129, 257, 513, 1025, 2**15, 2**16)
 NARROWER = (3, 8, 33, 128, 1025)  # few, since each is another kernel to build on a GPU
@@ -33,11 +35,13 @@ def variations(base: Case) -> tuple[Case, ...]:
     width = base.width
     ranks = [(width,), (3, 5, width), (2, 3, 2, width), (2, 1, 3, 2, width)]
     uneven = [(1, width), (7, width), (37, width), (3, 5003)]  # a grid or a mask may fall short of these
-    shapes = [*ranks, *uneven, MANY_NARROW_ROWS, *((2, wide) for wide in WIDE)]
+    shapes = [*ranks, *uneven, MANY_NARROW_ROWS, *((2, wide) for wide in MODEL_WIDTHS + WIDE)]
+    operands = ("x", "dy") if base.backward else ("x",)
+    layouts_of_rank_3 = [f"{name} {layout}" for name in operands for layout in ("permuted", "cropped")]
     tiny = 1e-3 if base.dtype == "fp16" else 1e-6  # fp16 could not hold the gradient of anything smaller
     return (
         *(base.but(shape=shape) for shape in shapes),
-        base.but(shape=(3, 5, width), layout="x permuted"),
+        *(base.but(shape=(3, 5, width), layout=layout) for layout in layouts_of_rank_3),
         base.but(shape=(base.rows, 1, width), layout="x odd-strided"),
         base.but(scale=tiny, eps=1e-12),
         base.but(nan_row=True),

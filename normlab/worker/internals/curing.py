@@ -11,7 +11,7 @@ from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 from torch.overrides import TorchFunctionMode
 
-from normlab.core.cures import Cure
+from normlab.core.cures import CURES
 from normlab.worker.internals.patching import replaced
 
 _SLICING = ("__getitem__", "narrow", "select", "split", "chunk", "unbind")
@@ -34,8 +34,14 @@ def _break_the_graph(*_: Any) -> None:
 
 
 @contextmanager
-def curing(function: Callable[..., Any], cure: Cure) -> Iterator[Callable[..., Any]]:
-    """Yields the function to compile within the block."""
+def curing(
+    function: Callable[..., Any], name: str | None
+) -> Iterator[tuple[Callable[..., Any], dict[str, bool]]]:
+    """Yields the function to compile within the block, and options for that. No name means no cure."""
+    if not name:
+        yield function, {}
+        return
+    cure = CURES[name]
     is_disabled = GraphTransformObserver._check_disable_pass
 
     def skips(observer: GraphTransformObserver) -> bool:
@@ -50,4 +56,4 @@ def curing(function: Callable[..., Any], cure: Cure) -> Iterator[Callable[..., A
             stack.enter_context(replaced(AutogradFunctionVariable, "call_apply", _break_the_graph))
         stack.enter_context(torch._inductor.config.patch(cure.inductor))
         stack.enter_context(replaced(GraphTransformObserver, "_check_disable_pass", skips))
-        yield with_dense_slices if cure.dense_slices else function
+        yield with_dense_slices if cure.dense_slices else function, {"dynamic": False} if cure.static else {}

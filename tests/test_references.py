@@ -37,6 +37,7 @@ def fails_until_fixed(finding, run_script, faulty, sound):
         ("residual_with_unwritten_sum", "residual", "unwritten-memory", "output[1] is unwritten"),
         ("residual_lost_in_inference", "residual", "special-case", "no_grad"),
         ("residual_with_clipped_gradient", "residual", "special-case", "large upstream gradients"),
+        ("residual_hiding_overflow", "residual", "special-case", "a loss scaler would not see"),
         ("residual_dense_in_inference", "residual", "strides-ignored", "under no_grad"),
         ("residual_with_dense_skip", "residual", "strides-ignored", "A dense copy of skip"),
         ("residual_with_noise", "residual", "unrepeatable", "made again"),
@@ -92,6 +93,28 @@ def test_torch_2_11_loses_a_gradient_in_dynamo():
         assert "left out of the graph" in results.faults[0].summary
     elif torch.__version__ >= (2, 14):
         results.assert_ok()
+
+
+def test_a_gradient_may_stay_finite_where_that_of_the_reference_does():
+    results = check_op("ops", "residual_hiding_overflow", "residual", modes="eager")
+    assert results.faults[0].condition == "infinite upstream gradients"
+    hiding = target("ops", "residual_hiding_overflow")
+    reference = target("ops", "residual_hiding_overflow_reference")
+    assert not check(hiding, reference, target("ops", "residual_example")).findings
+
+
+def test_a_reference_that_refuses_infinite_gradients_leaves_a_gap():
+    def insisting(gradient):
+        assert gradient.isfinite().all(), "the loss overflowed"
+
+    def reference(x):
+        y = x.tanh()
+        if y.requires_grad:
+            y.register_hook(insisting)
+        return y
+
+    results = check(lambda x: x.tanh(), reference)
+    assert not results.findings and any("the loss overflowed" in gap for gap in results.gaps)
 
 
 def test_a_written_argument_is_judged():

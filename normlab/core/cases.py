@@ -81,6 +81,7 @@ class Usage:
     eval_mode: bool = False
     omitted: tuple[str, ...] = ()  # optional parameters that are passed as None
     gradient_exponent: int = 0  # upstream gradients are multiplied by 2 to this power, which is exact
+    infinite_gradient: bool = False  # as after an overflow, which a loss scaler must get to see
 
     def words(self) -> list[str]:
         described = [
@@ -89,6 +90,7 @@ class Usage:
             (self.eval_mode, "in eval mode"),
             (self.omitted, f"no {' or '.join(self.omitted)}"),
             (self.gradient_exponent, f"upstream gradients times 2^{self.gradient_exponent}"),
+            (self.infinite_gradient, "infinite upstream gradients"),
             (self.frozen, f"{' and '.join(self.frozen)} frozen"),
             (self.parameter_dtype, f"{self.parameter_dtype} parameters"),
             (self.autocast, "under autocast"),

@@ -31,6 +31,8 @@ def usage_factors(case: Case) -> Iterator[Factor]:
         size = "small" if usage.gradient_exponent < 0 else "large"
         condition = f"{size} upstream gradients (times 2^{usage.gradient_exponent})"
         yield Factor(f"{size} gradients", condition, {"gradient_exponent": 0})
+    if usage.infinite_gradient:  # a clamp spoils large ones too, and that is one fault
+        yield Factor("large gradients", "infinite upstream gradients", {"infinite_gradient": False})
     if usage.inference_mode:
         yield Factor("inference_mode", "torch.inference_mode", {"inference_mode": False})
     if usage.eval_mode:

@@ -116,6 +116,8 @@ def reproducer(finding: Finding, session: Session) -> str | None:
     except JobFailed:
         return None
     names = _checked_tensors(finding, measurement)
+    hiding = [name for name in names if case.usage.infinite_gradient and name in measurement.gradients]
+    names = tuple(name for name in names if name not in hiding)
     lacks_backward = bool(measurement.because(Reason.NO_BACKWARD))
     operand, _, layout = (case.input.layout or "").rpartition(" ")
     script = rendered(
@@ -146,6 +148,7 @@ def reproducer(finding: Finding, session: Session) -> str | None:
             if finding.kind == "input-overwritten"
             or name not in session.measure(case.in_eager()).evidence.overwritten
         ],
+        hiding=hiding,
         limits=_limits(names, measurement, parts),
         worst={name: measurement.tensors[name].worst for name in names if measurement.tensors[name].worst},
         unwritten=[name for name in names if name not in parts.limits and measurement.ran],

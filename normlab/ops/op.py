@@ -72,6 +72,11 @@ class Op(ABC):
         """Whether it matters if this gradient does not come back."""
         return True
 
+    def reached_by_infinity(self) -> set[str]:
+        """The gradients that cannot stay finite when the upstream gradients are infinite."""
+        truth = self.truth()
+        return {name for name in self.gradient_names.values() if name in truth and truth[name].any()}
+
     def gaps(self, results: Tensors) -> list[str]:
         """What the comparison of these results leaves out."""
         return []

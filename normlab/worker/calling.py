@@ -113,6 +113,8 @@ class Step:
             return dict.fromkeys(names, NO_BACKWARD)
         if any(output.shape != gradient.shape for output, gradient in zip(outputs, upstream, strict=True)):
             return dict.fromkeys(names, Comparison("skipped", "an output has the wrong shape", Role.GRADIENT))
+        if op.case.usage.infinite_gradient:
+            upstream = [torch.full_like(gradient, torch.inf) for gradient in upstream]
         differentiate = partial(torch.autograd.grad, outputs, list(self.leaves.values()), allow_unused=True)
         is_second = op.case.usage.sequence == SECOND_BACKWARD
         try:

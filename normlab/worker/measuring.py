@@ -1,6 +1,7 @@
 """From the calls of a case to its measurement."""
 
 from dataclasses import replace
+from functools import partial
 
 from normlab.compare.tensors import checksum, same_bits
 from normlab.core.errors import NotApplicable
@@ -12,6 +13,8 @@ from normlab.ops.op import Op, Tensors
 from normlab.worker.calling import MISSING, Call
 from normlab.worker.failures import NO_BACKWARD
 from normlab.worker.running import Run, run
+
+HIDES_AN_OVERFLOW = "every element is finite, so a loss scaler would not see the overflow"
 
 
 def _over_both_calls(shown: Comparison, other: Comparison) -> Comparison:
@@ -25,9 +28,24 @@ def _over_both_calls(shown: Comparison, other: Comparison) -> Comparison:
     )
 
 
+def _after_an_overflow(op: Op, results: Tensors, tf32: bool) -> dict[str, Comparison]:
+    """The gradients have no true value then. What counts is that a loss scaler can see the overflow."""
+    gradients = {name: each for name, each in results.items() if name in op.gradient_names.values()}
+    compared = op.compare({name: each for name, each in results.items() if name not in gradients}, tf32)
+    reached = op.reached_by_infinity()
+    for name, gradient in gradients.items():
+        if name in reached and gradient.isfinite().all():
+            compared[name] = Comparison("wrong", HIDES_AN_OVERFLOW, elements=gradient.numel())
+        else:
+            compared[name] = Comparison("ok", elements=gradient.numel())
+    return compared
+
+
 def _compared(op: Op, done: Run, tf32: bool) -> dict[str, Comparison]:
+    compare = partial(_after_an_overflow, op) if op.case.usage.infinite_gradient else op.compare
+
     def of_call(call: Call) -> dict[str, Comparison]:
-        compared = op.compare(call.results, tf32)
+        compared = compare(call.results, tf32)
         return {name: replace(each, checksum=checksum(call.results[name])) for name, each in compared.items()}
 
     tensors = of_call(done.shown) | done.shown.absent

@@ -336,6 +336,23 @@ def _through_fp16(change):
 
 special_case_small_gradients = _through_fp16(lambda dy: dy.where(dy.abs() > 6e4, dy.half()))
 special_case_large_gradients = _through_fp16(lambda dy: dy.clamp(-65504, 65504))
+special_case_hides_overflow = _through_fp16(lambda dy: dy.nan_to_num(0, 0, 0))
+
+
+def _overflowing_in_fp16(intermediate):
+    """Sound, until intermediate(x, dy times the weight) is more than fp16 can hold."""
+
+    def norm(x, weight, bias, eps):
+        y = _norm(x, weight, bias, eps)
+        if y.requires_grad and y.dtype == torch.float16:
+            y.register_hook(lambda dy: dy + 0 * intermediate(x.detach(), dy * weight.detach()).half())
+        return y
+
+    return norm
+
+
+special_case_scaled_row_sum = _overflowing_in_fp16(lambda x, pulled: pulled.float().sum(-1, keepdim=True))
+special_case_scaled_product = _overflowing_in_fp16(lambda x, pulled: x.nan_to_num() * pulled)
 
 
 class Sound(torch.nn.LayerNorm):

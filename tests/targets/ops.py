@@ -82,6 +82,20 @@ def residual_with_clipped_gradient(x, skip, gain):
     return y, total
 
 
+def _hiding_overflow(function):
+    def hiding(x, skip, gain):
+        outputs = function(x, skip, gain)
+        for output in outputs if outputs[0].requires_grad else ():
+            output.register_hook(lambda dy: dy if dy is None else dy.nan_to_num(0, 0, 0))
+        return outputs
+
+    return hiding
+
+
+residual_hiding_overflow = _hiding_overflow(residual)
+residual_hiding_overflow_reference = _hiding_overflow(residual_reference)
+
+
 def residual_dense_in_inference(x, skip, gain):
     return (residual if torch.is_grad_enabled() else residual_with_dense_skip)(x, skip, gain)
 

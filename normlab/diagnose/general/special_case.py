@@ -30,10 +30,12 @@ def usages(base: Case, trials: Trials) -> list[Case]:
         frozen: list[tuple[str, ...]] = [(name,) for name in profile.trainable]
         frozen.append(tuple(name for name in profile.trainable if name in profile.parameters))  # as in LoRA
         cases += [base.but(frozen=names) for names in frozen if names]
-    if base.backward and profile.trainable and not profile.holds_fp16:
-        cases += [base.but(gradient_exponent=exponent) for exponent in GRADIENT_EXPONENTS]
-    if base.backward and profile.trainable and len(profile.differentiable_outputs) > 1:
-        cases += [base.but(through=name) for name in profile.differentiable_outputs]
+    if base.backward and profile.trainable:
+        if not profile.holds_fp16:
+            cases += [base.but(gradient_exponent=exponent) for exponent in GRADIENT_EXPONENTS]
+        cases.append(base.but(infinite_gradient=True))
+        if len(profile.differentiable_outputs) > 1:
+            cases += [base.but(through=name) for name in profile.differentiable_outputs]
     mixed = base.but(parameter_dtype="fp32") if base.dtype in SIXTEEN_BITS and profile.parameters else base
     if base.dtype in (*SIXTEEN_BITS, "fp32"):
         cases += [mixed, mixed.but(autocast=True)]

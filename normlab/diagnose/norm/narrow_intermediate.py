@@ -12,6 +12,10 @@ from normlab.diagnose.detector import Detector, Explanation
 from normlab.diagnose.general.narrow_intermediate import KIND, is_inexact
 from normlab.diagnose.trials import Trials
 from normlab.ops.norm.variant import Variant
+from normlab.ops.norm.variations import MODEL_WIDTHS
+
+# As a power of two: the most at which fp16 still holds dy times the weight, and every true gradient.
+FP16_LOSS_SCALE = 11
 
 
 def probes(trials: Trials) -> list[Case]:
@@ -23,6 +27,9 @@ def probes(trials: Trials) -> list[Case]:
         found += [base.but(mean=100.0), base.but(shape=(rows, 32))]
         if dtype == "fp16":  # squares overflow past 256, and a tiny eps is 0
             found += [base.but(scale=300.0), base.but(constant_row=True, mean=3.0, eps=1e-12, no_grad=True)]
+        if dtype == "fp16" and base.backward:  # a row's sum overflows, or a product with x
+            scaled = base.but(gradient_exponent=FP16_LOSS_SCALE)
+            found += [scaled.but(shape=(base.rows, MODEL_WIDTHS[-1])), scaled.but(scale=30.0)]
     return found
 
 

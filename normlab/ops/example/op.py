@@ -178,6 +178,9 @@ class ExampleOp(Op):
         estimate = self._estimate(gradient)
         return estimate is not None and bool(estimate.true.any())
 
+    def reached_by_infinity(self) -> set[str]:
+        return super().reached_by_infinity() & self._truth.not_finite_after_overflow()
+
     def _compare_one(self, name: str, got: torch.Tensor, tf32: bool) -> Comparison:
         like, estimate = self._like(name), self._estimate(name)
         if estimate is None:

@@ -164,6 +164,15 @@ class Truth:
             self._operands | upstream, lambda _, flat: change(flat) if dtype_name(flat.dtype) else flat
         )
 
+    def not_finite_after_overflow(self) -> set[str]:
+        """The results that infinite upstream gradients reach. A reference may clip them, or refuse them."""
+        inputs = self._inputs(torch.Tensor.double)
+        for name in self.upstream:
+            inputs[f"{name}.grad"].fill_(torch.inf)
+        with _blamed_on_reference("on infinite upstream gradients"):
+            results = self._run(torch.float64, inputs)
+        return {name for name, result in results.items() if not result.isfinite().all()}
+
     def _moved(self, seed: int, size: float) -> Callable[[torch.Tensor], torch.Tensor]:
         """Moves each value by a random share of itself, in float64. One seed gives one direction."""
         generator = torch.Generator(self._device).manual_seed(seed)

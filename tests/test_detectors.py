@@ -128,6 +128,16 @@ def test_a_fused_optimiser_leaves_the_version_counter_alone_as_the_probe_does():
     assert weight[0] < 1 and weight._version == 0
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("seed", [0, 2, 5])
+def test_small_weights_are_one_cause_wherever_they_show(seed, run_script):
+    results = normlab.check(target("faulty", "rebuilds_x_from_y"), shape=SMALL, modes="eager", seed=seed)
+    (finding,) = results.faults
+    assert finding.kind == "degenerate-input" and "rebuilds x from y" in finding.summary
+    with pytest.raises(AssertionError):
+        run_script(finding.script)
+
+
 def test_another_convention_hides_no_second_fault():
     assert kinds(check("two_faults")) == ["other-convention", "strides-ignored"]
 

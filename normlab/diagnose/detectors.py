@@ -35,6 +35,7 @@ _ORDER = (
     (special_case.OF_USAGE, ""),
     (index_overflow.DETECTOR, "norm"),
     (unwritten_memory.DETECTOR, ""),
+    (degenerate_input.OF_SMALL_WEIGHTS, "norm"),
     (padding_in_variance.DETECTOR, "norm"),
     (cancellation.DETECTOR, "norm"),
     (narrow_intermediate.DETECTOR, ""),

@@ -159,6 +159,21 @@ def degenerate_input_width_one(x, weight, bias, eps):
     return x * weight + bias if x.shape[-1] == 1 else _norm(x, weight, bias, eps)
 
 
+class rebuilds_x_from_y(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, bias, eps):
+        y = _norm(x, weight, bias, eps)
+        ctx.save_for_backward(y, weight, bias, (x.float().var(-1, correction=0, keepdim=True) + eps).rsqrt())
+        return y
+
+    @staticmethod
+    def backward(ctx, dy):
+        y, weight, bias, rstd, dy = (tensor.float() for tensor in (*ctx.saved_tensors, dy))
+        x_hat, pulled = (y - bias) / weight, dy * weight
+        dx = rstd * (pulled - pulled.mean(-1, keepdim=True) - x_hat * (pulled * x_hat).mean(-1, keepdim=True))
+        return dx, (dy * x_hat).sum_to_size(weight.shape), dy.sum_to_size(bias.shape), None
+
+
 degenerate_input_no_rows = _with_gradients(
     lambda dx, dw, db, _: (dx, _rows(dw).mean(0) * len(_rows(dw)), _rows(db).sum(0))
 )

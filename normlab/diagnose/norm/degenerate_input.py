@@ -6,7 +6,7 @@ from normlab.core.cases import Case
 from normlab.core.finding import Kind
 from normlab.core.measurement import Measurement
 from normlab.diagnose.detector import Detector, Explanation
-from normlab.diagnose.trials import Trials
+from normlab.diagnose.trials import CURED_BY, Trials
 
 KIND = Kind(
     "degenerate-input",
@@ -48,4 +48,26 @@ def explain(failure: Measurement, trials: Trials) -> Explanation | None:
     return None
 
 
+def _divides_by_the_weight(trials: Trials) -> bool:
+    plain, at_zero = trials.run(trials.base), trials.run(trials.base.but(zero_weight=True))
+    spoiled = [name for name in at_zero.faulty if name in plain.gradients]
+    return any(at_zero.tensors[name].excess > CURED_BY * plain.tensors[name].excess for name in spoiled)
+
+
+def _explain_small_weights(failure: Measurement, trials: Trials) -> Explanation | None:
+    """Such a backward fails wherever a random weight is small, which would pass for many separate faults."""
+    if not failure.faulty or set(failure.faulty) - set(failure.gradients):
+        return None
+    if not _divides_by_the_weight(trials) or trials.cures(failure, zero_weight=False):
+        return None
+    # The layout goes too, since an expanded dy and a weight of 1 leave no dx to compare with.
+    if not trials.cures(failure, unit_parameters=True, zero_weight=False, layout=None):
+        return None
+    return Explanation(
+        "It is gone with a weight of 1 and a bias of 0, and a weight of 0 spoils the gradients, as when "
+        "backward rebuilds x from y."
+    )
+
+
 DETECTOR = Detector(KIND, explain, probes)
+OF_SMALL_WEIGHTS = Detector(KIND, _explain_small_weights)

@@ -6,7 +6,7 @@ import torch
 
 from normlab.compare.tensors import torch_dtype
 from normlab.core.cases import Case, LigerCall, Usage
-from normlab.core.errors import UsageError
+from normlab.core.errors import NotApplicable, UsageError
 from normlab.core.finding import listed
 from normlab.ops import liger
 from normlab.ops.errors import error_text, raise_if_host
@@ -43,6 +43,8 @@ class OpBuilder:
             raise
         except Exception as error:
             raise_if_host(error)
+            if case.fresh:  # a file that defines a torch.library.Library runs only once in a process
+                raise NotApplicable(f"the {role} cannot be imported again: {error_text(error)}") from None
             raise UsageError(f"the {role} cannot be imported: {error_text(error)}") from None
 
     def _made_model(self, case: Case) -> Unit:

@@ -117,6 +117,25 @@ def test_a_reference_that_refuses_infinite_gradients_leaves_a_gap():
     assert not results.findings and any("the loss overflowed" in gap for gap in results.gaps)
 
 
+def test_the_examples_of_a_list_meet_in_eager_too(run_script):
+    results = check(target("ops", "WithPositions"), target("ops", "with_positions"), target("ops", "lengths"))
+    (finding,) = results.faults
+    assert (finding.kind, finding.condition) == ("shared-state", "earlier calls with other sizes")
+    with pytest.raises(AssertionError):
+        run_script(finding.script)
+
+
+def test_a_file_that_can_be_imported_only_once_gets_its_finding(tmp_path):
+    file = tmp_path / "registered.py"
+    file.write_text(
+        "import torch\n"
+        "library = torch.library.Library('imported_once', 'DEF')\n"
+        "def kernel(x):\n"
+        "    return 2.2 * x\n"
+    )
+    assert check(f"{file}:kernel", lambda x: 2 * x).faults
+
+
 def test_a_written_argument_is_judged():
     assert check_op("ops", "keep_nothing", "keep", modes="eager").one().faulty == ("kept",)
     assert "leaves it as it was" in check_op("ops", "keep", modes="eager").headline()

@@ -18,6 +18,7 @@ class Profile:
     smaller: tuple[Case, ...]
     ragged: tuple[Case, ...]  # where an access is most likely to run past a tensor's end
     tiny: Case | None = None  # the one smaller case to try where each try costs a compile
+    preceded: tuple[Case, ...] = ()  # those that the op can make earlier calls of other sizes for
     gaps: tuple[str, ...] = ()
     requires_gradients: bool = False  # the user asked for them, so a target without a backward is unjudged
     is_recognised: bool = True  # its signature alone shows that the target is meant to be this op

@@ -42,6 +42,7 @@ _ORDER = (
     (narrow_statistics.DETECTOR, "norm"),
     (gradient_reduction.DETECTOR, "norm"),
     (degenerate_input.DETECTOR, "norm"),
+    (shared_state.OF_LASTING_STATE, ""),  # late, since importing anew is slow
     (gradient_formula.DETECTOR, ""),
     (special_case.OF_INPUT, ""),
 )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from normlab.core.cases import (
     AFTER_INFERENCE,
+    AFTER_OTHER_SIZES,
     DTYPES,
     OVERLAPPING,
     SECOND_BACKWARD,
@@ -32,6 +33,7 @@ _SEQUENCES = {
     UPDATED: "updated",
     SECOND_BACKWARD: "retained",
     AFTER_INFERENCE: "after inference",
+    AFTER_OTHER_SIZES: "after other sizes",
     SECOND_SHAPE: "dynamic",
 }
 

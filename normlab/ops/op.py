@@ -60,7 +60,7 @@ class Op(ABC):
 
     @abstractmethod
     def earlier(self) -> list["Op"]:
-        """The calls that go through the same compiled function before this one."""
+        """The calls that go through the same function before this one."""
 
     @abstractmethod
     def profile(self) -> Profile: ...

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from normlab.core.cases import MODEL, Case, Usage, shape_text
+from normlab.core.cases import AFTER_OTHER_SIZES, MODEL, Case, Usage, shape_text
 from normlab.core.errors import UsageError
 from normlab.core.measurement import Measurement, Reason
 from normlab.core.profile import Habits
@@ -28,6 +28,8 @@ def _plain_twin(case: Case) -> Case | None:
     if case.op == MODEL:  # it is held to its own eager run by the worker
         return None
     twin = case.in_eager() if case.mode != "eager" else case.but(usage=Usage(), layout=None)
+    if case.mode == "eager" and case.usage.sequence == AFTER_OTHER_SIZES:
+        twin = twin.but(shape=(case.rows, case.width))  # it runs first, and must leave no entry in a cache
     return twin if twin != case else None
 
 

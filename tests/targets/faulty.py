@@ -397,6 +397,39 @@ class shared_state_packed_for_eval(Sound):
         return _norm(x, self.packed if is_inference else self.weight, self.bias, self.eps)
 
 
+class shared_state_length_kept_for_each_batch(Sound):
+    lengths = None
+
+    def forward(self, x):
+        self.lengths = self.lengths or {}
+        length = self.lengths.setdefault(len(x), x.shape[1]) if x.ndim == 3 else len(x)
+        y = super().forward(x)
+        return torch.cat([y[:, :length], y[:, length:].detach()], 1) if x.ndim == 3 else y
+
+
+_lengths = {}
+
+
+def shared_state_length_kept_globally(x, weight, bias, eps):
+    y = _norm(x, weight, bias, eps)
+    if x.ndim == 3 and x.shape[1] > _lengths.setdefault(len(x), x.shape[1]):
+        return y * (torch.arange(x.shape[1], device=x.device) < _lengths[len(x)])[:, None]
+    return y
+
+
+class shared_state_rows_left_in_a_workspace(Sound):
+    workspace = torch.empty(0)
+
+    def forward(self, x):
+        y = super().forward(x)
+        rows = y.reshape(-1, y.shape[-1])
+        if len(rows) > len(self.workspace):
+            self.workspace = torch.zeros_like(rows)
+        left_over = self.workspace[len(rows) :].sum()
+        self.workspace[: len(rows)] = rows.detach()
+        return y + left_over
+
+
 def shared_state_second_backward(x, weight, bias, eps):
     y, scale = _norm(x, weight, bias, eps), torch.tensor(0.5)
     if y.requires_grad:

@@ -292,3 +292,23 @@ def total_reference(x, y):
 
 
 total_example = gated_example
+
+
+# A table that is built for the first length that comes.
+
+
+def with_positions(x):
+    return x + torch.arange(len(x), device=x.device)[:, None]
+
+
+class WithPositions(torch.nn.Module):
+    table = None
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(len(x), device=x.device)
+        return x + self.table[torch.arange(len(x), device=x.device) % len(self.table), None]
+
+
+def lengths(device):
+    return [_normal(device, (4, 16)), _normal(device, (9, 16))]

@@ -1,6 +1,6 @@
 """Changes only the other calls that are made around the one that is judged."""
 
-from normlab.core.cases import AFTER_INFERENCE, OVERLAPPING, SECOND_BACKWARD, UPDATED, Case
+from normlab.core.cases import AFTER_INFERENCE, AFTER_OTHER_SIZES, OVERLAPPING, SECOND_BACKWARD, UPDATED, Case
 from normlab.core.finding import Kind
 from normlab.core.measurement import Measurement
 from normlab.diagnose.detector import Detector, Explanation
@@ -21,6 +21,8 @@ _SEQUENCES = {
     "parameter's _version.",
     AFTER_INFERENCE: "A call under no_grad comes first, as in validation or reentrant checkpointing. The "
     "training call that follows with the same parameters is wrong, though it is right alone.",
+    AFTER_OTHER_SIZES: "Calls with other sizes come first, as with sequences of varying length. The last "
+    "call is wrong, though it is right alone, so something that depends on a size was kept.",
     SECOND_BACKWARD: "Backward runs twice with retain_graph=True, as for two losses. The second is wrong, "
     "so the first changed something that forward had saved.",
 }
@@ -35,6 +37,8 @@ def _can_repeat_backward(trials: Trials) -> bool:
 
 def probes(trials: Trials) -> list[Case]:
     training = [base.but(sequence=sequence) for base in trials.bases for sequence in (OVERLAPPING, UPDATED)]
+    preceded = [case for base in trials.bases for case in trials.profile_of(base).preceded]
+    training += [case.but(sequence=AFTER_OTHER_SIZES) for case in preceded]
     # Caches are often for inference only.
     cases = training + [case.but(no_grad=True) for case in training if case.backward]
     if trials.profile.has_eval_mode:
@@ -52,4 +56,14 @@ def explain(failure: Measurement, trials: Trials) -> Explanation | None:
     return Explanation(_SEQUENCES[sequence], sequence, group=sequence)
 
 
+def _explain_lasting_state(failure: Measurement, trials: Trials) -> Explanation | None:
+    """A global cache, or an example's module, outlives the case, so only a new import is a fair control."""
+    case = failure.case
+    is_preceded = case.usage.sequence == AFTER_OTHER_SIZES or (case.input.item or 1) > 1
+    if not is_preceded or not failure.faulty or not trials.cures(failure, sequence=None, fresh=True):
+        return None
+    return Explanation(_SEQUENCES[AFTER_OTHER_SIZES], AFTER_OTHER_SIZES, group=AFTER_OTHER_SIZES)
+
+
 DETECTOR = Detector(KIND, explain, probes)
+OF_LASTING_STATE = Detector(KIND, _explain_lasting_state, shrinks=False)

@@ -9,7 +9,7 @@ import torch
 
 from normlab.compare.tally import Expected, Tally
 from normlab.compare.tensors import as_rows, coarsest, malformed, row_chunks, torch_dtype
-from normlab.core.cases import DTYPES, SECOND_SHAPE, Case, Recipe
+from normlab.core.cases import DTYPES, Case, Recipe
 from normlab.core.measurement import Comparison, Reason
 from normlab.core.privacy import public_path
 from normlab.core.profile import Profile, ScriptParts
@@ -97,10 +97,8 @@ class NormOp(Op):
         return by_formula(self._inputs, self.case)
 
     def earlier(self) -> list[Op]:
-        if self.case.usage.sequence != SECOND_SHAPE:
-            return []
-        other_sizes = tuple(size + 3 for size in self.case.shape[:-1])
-        return [NormOp(self.binding, self.case.but(shape=(*other_sizes, self.case.width)), self.device)]
+        shapes = variations.earlier_shapes(self.case)
+        return [NormOp(self.binding, self.case.but(shape=shape), self.device) for shape in shapes]
 
     def profile(self) -> Profile:
         held = ("x", *self.parameters, *["dy"] * self.case.backward)
@@ -116,6 +114,7 @@ class NormOp(Op):
             variations=variations.variations(self.case),
             smaller=variations.smaller(self.case),
             ragged=variations.ragged(self.case),
+            preceded=variations.preceded(self.case),
             tiny=self.case.but(shape=(2, 8), input=Recipe(layout=self.case.input.layout)),
             gaps=tuple(self.binding.gaps),
             is_recognised=self.binding.takes_eps or len(self.parameters) == 2,
@@ -131,6 +130,7 @@ class NormOp(Op):
             case=self.case,
             recipe=self.case.input,
             dtypes=DTYPES,
+            earlier_shapes=variations.earlier_shapes(self.case),
             file=public_path(self.case.input.file or ""),
             binding=self.binding,
             variant=vars(self.case.formula) if self.case.formula else None,

@@ -1,6 +1,6 @@
 """Other cases of a norm: the small ones that probes start from, those of production, and smaller ones."""
 
-from normlab.core.cases import Case, Recipe
+from normlab.core.cases import AFTER_OTHER_SIZES, SECOND_SHAPE, Case, Recipe
 
 PROBE_SHAPE = (8, 64)
 LAYOUTS = (
@@ -50,6 +50,22 @@ def variations(base: Case) -> tuple[Case, ...]:
 
 def ragged(base: Case) -> tuple[Case, ...]:
     return base.but(shape=(7, 96)), base.but(shape=(3, 1025))
+
+
+def preceded(base: Case) -> tuple[Case, ...]:
+    """No other probe has a batch of 5, or a global cache might already hold the right entry for it."""
+    return base, base.but(shape=(5, 3, base.width))
+
+
+def earlier_shapes(case: Case) -> list[tuple[int, ...]]:
+    """Of the calls that come before the case's own."""
+    sizes = list(case.shape[:-1])
+    grown = [size + 3 for size in sizes]
+    # A cache may be keyed by any one size, or by their product. Last comes the same batch of shorter
+    # sequences, for a cache with room for one entry.
+    halved = [[*sizes[:index], (size + 1) // 2, *sizes[index + 1 :]] for index, size in enumerate(sizes)]
+    by_sequence = {SECOND_SHAPE: [grown], AFTER_OTHER_SIZES: [*halved, grown, sizes[::-1], *halved[-1:]]}
+    return [(*leading, case.width) for leading in by_sequence.get(case.usage.sequence or "", [])]
 
 
 def smaller(case: Case) -> tuple[Case, ...]:

@@ -121,3 +121,7 @@ class Measurement:
     @property
     def ran(self) -> bool:
         return self.first.elements > 0 or self.first.verdict in ("ok", "wrong")
+
+    @property
+    def is_right(self) -> bool:
+        return self.ran and not self.faulty and not self.having("raised")

@@ -26,6 +26,11 @@ class Profile:
     has_eval_mode: bool = False  # and should give the same results in it
     holds_fp16: bool = False  # whose range has no room for very small or large gradients
 
+    @property
+    def trainable_parameters(self) -> tuple[str, ...]:
+        """What LoRA freezes."""
+        return tuple(name for name in self.trainable if name in self.parameters)
+
 
 @dataclass(frozen=True)
 class Habits:

@@ -169,7 +169,7 @@ def _probe_and_explain(requested: list[Case], trials: Trials, allowed: tuple[str
         ]
 
     asked = paired([case for case in requested if case.mode != "eager"])
-    passing = {each.case for each in measured if each.ran and not each.faulty and not each.having("raised")}
+    passing = {each.case for each in measured if each.is_right}
     mode = _mode_to_probe(asked)
     probed = paired(miscompiled.probes(mode, passing, trials)) if mode else []
     eager_kinds = {finding.kind for finding in findings if finding.severity == "fault"}

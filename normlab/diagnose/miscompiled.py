@@ -26,10 +26,9 @@ _KEEP_OUT = "Keep the call out of the compiler, with torch.compiler.disable or t
 def probes(mode: str, passing: set[Case], trials: Trials) -> list[Case]:
     """Each costs a compile, so those that rarely hide one another share one. `passing` are right in eager."""
     profile, cases = trials.profile, []
-    frozen = tuple(name for name in profile.trainable if name in profile.parameters)
     strided = next((layout for layout in profile.layouts if layout.endswith(" sliced")), None)
     for base in (trials.base.but(dtype=dtype) for dtype in trials.dtypes):
-        changes: dict[str, Any] = {"layout": strided, "frozen": frozen}
+        changes: dict[str, Any] = {"layout": strided, "frozen": profile.trainable_parameters}
         changes |= {"parameter_dtype": "fp32"} if base.dtype in SIXTEEN_BITS else {}
         mixed = base.but(
             **{name: value for name, value in changes.items() if base.but(**{name: value}) in passing}

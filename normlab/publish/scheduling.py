@@ -1,6 +1,5 @@
 """Decides which of a batch's notebooks run at the same time."""
 
-import os
 import threading
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -9,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from normlab.core.host import host_memory_bytes
 from normlab.publish.batch import Run
 from normlab.publish.execution import Executed, execute
 from normlab.session.pool import cores, worker_limit
@@ -20,7 +20,7 @@ BYTES_EACH = 14 * 10**9
 
 def room(environment: dict[str, Any]) -> int:
     """How many notebooks may run together."""
-    memory = min(environment["memory_bytes"], os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    memory = min(environment["memory_bytes"], host_memory_bytes())
     return max(1, min(cores() // CORES_EACH, memory // BYTES_EACH, worker_limit(cores())))
 
 

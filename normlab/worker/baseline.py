@@ -1,6 +1,5 @@
 """A unit's eager results, and how far rounding alone moves each of them."""
 
-import os
 from statistics import median
 
 import torch
@@ -8,6 +7,7 @@ import torch
 from normlab.compare.noise import MASK, Noise, distance
 from normlab.compare.tensors import coarsest, count_poisoned, dtype_name, same_bits
 from normlab.core.errors import HostError
+from normlab.core.host import host_memory_bytes
 from normlab.core.measurement import Role
 from normlab.ops.errors import error_text, raise_if_host
 from normlab.ops.model.unit import StepResults, Unit
@@ -90,10 +90,7 @@ class Baseline:
     def _fits(self, wide: torch.dtype) -> bool:
         """A GPU says so itself when memory runs out, but a host kills the process."""
         needed = WIDE_COPIES * wide.itemsize * sum(tensor.numel() for tensor in self.unit.parameters.values())
-        return (
-            self.unit.device == "cuda"
-            or needed < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 0.6
-        )
+        return self.unit.device == "cuda" or needed < host_memory_bytes() * 0.6
 
     def _wider_results(self, wide: torch.dtype) -> Tensors | str:
         """Or why there are none."""

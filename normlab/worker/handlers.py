@@ -14,6 +14,7 @@ import triton
 from normlab.compare.tensors import pieces, spacing
 from normlab.core.cases import MODEL, Case, LigerCall
 from normlab.core.errors import NotApplicable, UsageError
+from normlab.core.host import host_memory_bytes
 from normlab.core.measurement import Measurement, Reason
 from normlab.core.profile import Layer, Outline, Profile, ScriptParts
 from normlab.ops import liger
@@ -76,11 +77,10 @@ class Handlers:
     @handle.register
     def _environment(self, job: jobs.Environment) -> dict[str, Any]:
         on_gpu = self.device == "cuda"
-        host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return {
             "device": torch.cuda.get_device_name() if on_gpu else "cpu",
             "processor": _processor(),
-            "memory_bytes": torch.cuda.mem_get_info()[1] if on_gpu else host_memory,
+            "memory_bytes": torch.cuda.mem_get_info()[1] if on_gpu else host_memory_bytes(),
             "kernels": "native" if on_gpu else "interpreted",
             "torch": str(torch.__version__),
             "triton": triton.__version__,

@@ -69,6 +69,7 @@ def run(op: Op, made_inside: tuple[str, ...] | None = None) -> Run:
             stack.enter_context(autotuning.enough_warps())
         checked = stack.enter_context(bounds.checking()) if case.usage.bounds_checked else None
         function, compilation = stack.enter_context(compiling(function, case.mode, **options))
+        # A fresh eager case is the control for state that earlier calls leave behind.
         for earlier in op.earlier() if compiled or not case.fresh else ():
             call_once(function, earlier, "nan")
         call = partial(call_once, function, op)

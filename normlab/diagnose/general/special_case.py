@@ -28,7 +28,7 @@ def usages(base: Case, trials: Trials) -> list[Case]:
         cases += [base.but(omitted=names) for names in omissions if names]
     if base.backward:
         frozen: list[tuple[str, ...]] = [(name,) for name in profile.trainable]
-        frozen.append(tuple(name for name in profile.trainable if name in profile.parameters))  # as in LoRA
+        frozen.append(profile.trainable_parameters)
         cases += [base.but(frozen=names) for names in frozen if names]
     if base.backward and profile.trainable:
         if not profile.holds_fp16:

@@ -67,6 +67,15 @@ def edit(page, old, new):
     page.evaluate(script, [old, new])
 
 
+def wait_for_the_kernel(page):
+    """For a moment after a cell fails, the kernel aborts every request, those of a new run too."""
+    script = """async () => {
+        const kernel = jupyterapp.shell.currentWidget.sessionContext.session.kernel;
+        while ((await kernel.requestExecute({code: "", silent: true}).done).content.status != "ok");
+    }"""
+    page.evaluate(script)
+
+
 def exported(page):
     page.get_by_role("menuitem", name="File", exact=True).click()
     page.locator(".lm-Menu-itemLabel").get_by_text("Save and Export Notebook As").click()
@@ -100,6 +109,7 @@ def test_in_jupyterlab_rename_the_kernel_fix_it_run_again_and_share(tmp_path, op
     run_all_until("no cell now defines my_norm. The latest definitions are my_kernel and renamed")
     assert not outputs.get_by_text("planted in my_norm").count()
 
+    wait_for_the_kernel(page)
     edit(page, '"my_norm"', '"renamed"')
     edit(page, "centred = .*to fix it: ", "centred = ")
     run_all_until("To share this")

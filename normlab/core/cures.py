@@ -42,7 +42,8 @@ CURES = dict(
             "autograd.Functions left out of the graph",
             Cure(
                 "Call the autograd.Function under torch.compiler.disable, or make it a custom op. If its "
-                "forward changes its result in place, return a new tensor instead.",
+                "forward changes a result in place, or calls a .to() or .contiguous() on it that makes no "
+                "copy, return a clone of it instead.",
                 STAGES,
                 opaque_functions=True,
             ),

@@ -10,7 +10,7 @@ notebooks:
       op: rms_norm
       peers: torch, inductor, liger, cudnn, two-launch
   - notebook: 05_performance
-    name: 05_add_rms_norm
+    name: 05_rms_norm_with_add
     parameters:
       op: rms_norm
       fused_add: true

@@ -204,6 +204,14 @@ def test_the_first_screen_has_the_answer_and_its_figure(rendered, browser):
 
 
 @pytest.mark.long
+def test_no_row_blames_the_installed_torch_for_what_replay_drops(rendered, browser):
+    page = browser.new_page()
+    page.goto((rendered / "04_versions.html").as_uri())
+    rows = page.locator("tr", has_text="kernel dropped").all_inner_texts()
+    assert rows and all("2.10 and older (in replay)" in row for row in rows)
+
+
+@pytest.mark.long
 def test_pages_fit_a_phone(rendered, browser):
     page = browser.new_page(viewport={"width": 390, "height": 844})
     for file in rendered.glob("*.html"):

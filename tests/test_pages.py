@@ -52,6 +52,27 @@ def test_an_old_folder_gets_an_answer_that_reaches_the_map_beside_it(tmp_path):
     assert "0.6.1" in told and "(../map/README.md)" in told and "keeps the kernel" not in told
 
 
+def test_the_first_screen_has_a_row_for_each_op_that_is_affected(tmp_path):
+    def cell(torch, op, liger, outcome="correct", mode="compiled"):
+        return {"torch": torch, "mode": mode, "op": op, "liger": liger, "outcome": outcome, "detail": ""}
+
+    cells = [
+        cell("2.9.1", "layer_norm", "0.6.2", "kernel dropped"),
+        cell("2.10.0", "layer_norm", "0.6.2", "kernel dropped"),
+        cell("2.10.0", "swiglu", "0.6.2"),
+        cell("2.11.0", "layer_norm", "0.6.2", "analysis failed"),
+        cell("2.11.0", "swiglu", "0.6.2"),
+        cell("2.11.0", "swiglu", "0.8.7", "kernel dropped", mode="replay"),
+    ]
+    told = first_screen(folder_of(tmp_path / "out", {"04": {"releases": cells, "conclusions": ["Some."]}}))
+    assert [line.strip() for line in told.splitlines() if "kernel dropped" in line] == [
+        "| layer_norm | 0.6.2 | torch 2.9.1 and 2.10.0 | **kernel dropped** |",
+        "| swiglu | 0.8.7 | torch 2.10 and older (in replay) | **kernel dropped** |",
+    ]
+    assert "On torch 2.11.0, everything that was tried is right" in told
+    assert "On torch 2.9.1, it has only layer_norm" in told
+
+
 def test_replay_does_not_blame_the_installed_torch(tmp_path):
     content = data.read(RELEASED / "results" / "01_reproduce.json")
     content["findings"][0]["case"]["mode"] = "replay"

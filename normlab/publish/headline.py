@@ -16,7 +16,7 @@ from normlab.core.targets import is_liger
 from normlab.diagnose.dropped_causes import explain
 from normlab.publish import data
 from normlab.show import sentences, wording
-from normlab.show.release_sentences import affected_releases, map_advice
+from normlab.show.release_sentences import affected_table, map_advice, map_scope
 
 Record = dict[str, Any]
 _FIRST_KINDS = {"kernel-dropped": -1, "analysis-failed": 1}  # the second spoils no result
@@ -30,6 +30,14 @@ class ReleaseMap:
     page: str  # from the index's folder
     device: str
 
+    @property
+    def affected(self) -> tuple[list[str], list[list[str]]]:
+        return affected_table(pd.DataFrame(self.cells))
+
+    @property
+    def scope(self) -> list[str]:
+        return map_scope(pd.DataFrame(self.cells))
+
 
 @dataclass(frozen=True)
 class Headline:
@@ -38,7 +46,7 @@ class Headline:
     why: str = ""
     who: list[str] = field(default_factory=list)
     remedy: str = ""
-    releases: ReleaseMap | None = None  # where `who` comes from
+    releases: ReleaseMap | None = None  # its table of affected releases comes before `who`
 
 
 def unplanted(content: Record, part: str) -> list[Record]:
@@ -79,10 +87,6 @@ def _fullest(maps: list[ReleaseMap]) -> ReleaseMap | None:
     return max(maps, key=lambda each: len(each.cells), default=None)
 
 
-def _affected(releases: ReleaseMap) -> list[str]:
-    return affected_releases(pd.DataFrame(releases.cells))
-
-
 def _why(finding: Record) -> str:
     # A data file has the analysis's exception and line only within the finding's summary.
     swallowed = re.search(r"analysis of \S+ raised (\w+).* at `(.+)`", finding["summary"])
@@ -111,7 +115,7 @@ def _of_finding(finding: Record, run: Record, runs: list[Record], folder: Path) 
     releases = _fullest(_own_maps(runs) + _maps_beside(folder)) if is_mapped else None
     faulty = [row for row in rows if row["verdict"] in FAULTY]
     seen_here = sentences.of_rows(faulty) or f"Users of {wording.name(finding['target'])}."
-    who = _affected(releases) if releases else [seen_here]
+    who = releases.scope if releases else [seen_here]
     what = sentences.of_finding(finding, rows, run["environment"])
     return Headline(what, run, _why(finding), who, _remedy(finding), releases)
 
@@ -137,7 +141,7 @@ def headline(runs: list[Record], folder: Path) -> Headline:
     for run in runs:
         if conclusions := run["content"].get("conclusions"):
             releases = _fullest(_own_maps([run]))
-            who = [text for text in _affected(releases) if text not in conclusions[0]] if releases else []
+            who = [text for text in releases.scope if text not in conclusions[0]] if releases else []
             remedy = map_advice(pd.DataFrame(releases.cells))[0] if releases else ""
             return Headline(conclusions[0], run, who=who, remedy=remedy, releases=releases)
     return Headline(f"There is no result from {listed((run['name'] for run in runs), most=3)}.")

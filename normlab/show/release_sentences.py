@@ -34,19 +34,19 @@ def _releases(table: pd.DataFrame) -> str:
     return f"{count} Liger releases" if count > 1 else f"Liger {table['liger'].iloc[0]}"
 
 
-def _releases_of_op(calls: pd.DataFrame, outcome: str) -> str:
+def _releases_of_op(calls: pd.DataFrame, outcome: str) -> list[str]:
     by_qualifier: dict[str, list[str]] = {}
     for liger, whole in calls.groupby("liger", sort=False):
         if len(some := whole[whole["outcome"] == outcome]):
             by_qualifier.setdefault(qualifier(some, whole), []).append(str(liger))
     tried = list(calls["liger"].unique())
-    return ", and in ".join(spans(ligers, tried) + words for words, ligers in by_qualifier.items())
+    return [spans(ligers, tried) + words for words, ligers in by_qualifier.items()]
 
 
 def _what_happens(table: pd.DataFrame, outcome: Outcome) -> str:
     ops: dict[str, list[str]] = {}
     for op, calls in table.groupby("op", sort=False):
-        if releases := _releases_of_op(calls, outcome):
+        if releases := ", and in ".join(_releases_of_op(calls, outcome)):
             ops.setdefault(releases, []).append(str(op))
     parts = [f"{listed(names)} in Liger {releases}" for releases, names in ops.items()]
     return f"{_HAPPENS[outcome]} {'; '.join(parts)}" if parts else ""
@@ -67,10 +67,42 @@ def affected_releases(cells: pd.DataFrame) -> list[str]:
     ]
 
 
+def affected_table(cells: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
+    """Its header and rows. Torch releases that break an op in the same Liger releases share a row."""
+    cells = completed(cells)
+    stacks: dict[tuple[str, str, str], list[str]] = {}
+    for (op, stack), calls in cells.groupby(["op", "stack"], sort=False):
+        for outcome in _UNSAFE:
+            if ligers := "; ".join(_releases_of_op(calls, outcome)):
+                stacks.setdefault((str(op), ligers, outcome), []).append(str(stack))
+    rows = [
+        [op, ligers, torch_names(names, cells), outcome] for (op, ligers, outcome), names in stacks.items()
+    ]
+    return ["op", "Liger releases", "on", "outcome"], rows
+
+
+def _where_all_is_right(cells: pd.DataFrame) -> list[str]:
+    sound = set(cells["stack"]) - set(cells[cells["outcome"].isin(_UNSAFE)]["stack"])
+    return [f"On {torch_names(sound, cells)}, everything that was tried is right."] if sound else []
+
+
+def map_scope(cells: pd.DataFrame) -> list[str]:
+    """What `affected_table` leaves unsaid: where all is right, and what was tried."""
+    cells = completed(cells)
+    stacks: dict[str, list[str]] = {}
+    for stack, table in cells.groupby("stack", sort=False):
+        stacks.setdefault(_scope(table), []).append(str(stack))
+    narrower = [
+        f"On {torch_names(names, cells)}, it has only {scope}."
+        for scope, names in stacks.items()
+        if scope != _scope(cells)
+    ]
+    return [*_where_all_is_right(cells), f"The map has {_scope(cells)} in {_releases(cells)}.", *narrower]
+
+
 def map_answer(cells: pd.DataFrame) -> str:
     cells = completed(cells)
     spoiled = cells[cells["outcome"].isin(SILENTLY_WRONG)]
-    unsafe = set(cells[cells["outcome"].isin(_UNSAFE)]["stack"])
     parts = []
     if len(spoiled):
         parts.append(
@@ -78,8 +110,7 @@ def map_answer(cells: pd.DataFrame) -> str:
             f"It hits {listed(spoiled['op'])}, across {spoiled['liger'].nunique()} of the "
             f"{cells['liger'].nunique()} Liger releases tried."
         )
-    if sound := set(cells["stack"]) - unsafe:
-        parts.append(f"On {torch_names(sound, cells)}, everything that was tried is right.")
+    parts += _where_all_is_right(cells)
     if unknown := (cells["outcome"] == Outcome.NOT_RUN).sum():
         parts.append(f"{unknown} of the {len(cells)} cells could not run.")
     return " ".join(parts or affected_releases(cells))

@@ -106,12 +106,15 @@ def _wide_tiling(width: int, x_bytes: int, widest_bytes: int, hardware: Hardware
     # cache is the limit: run one program, and hold in registers what then need not be read twice.
     if width * x_bytes <= 64 * 1024 and align == 1 and not adds:
         return tiling
-    if x_bytes > 2:
-        return replace(tiling, block=2 * block, chunks=cdiv(width, 2 * block), held=1)
-    if width > 65536 or not hardware.nvidia:
+    packed = x_bytes == 2
+    if packed and not hardware.nvidia:  # packing takes NVIDIA's assembly
         return replace(tiling, held=3)
-    ahead = hardware.processors if hardware.h100 and not adds else 0
-    return replace(tiling, held=tiling.chunks, packed=True, ahead=ahead)
+    if not packed and tiling.chunks > 16:  # a lane that adds more squares than this loses fp32 digits
+        return replace(tiling, block=2 * block, chunks=cdiv(width, 2 * block), held=2)
+    if width * x_bytes > 128 * 1024:  # half of a processor's registers
+        return replace(tiling, held=8, packed=packed)
+    ahead = hardware.processors if hardware.h100 and packed and not adds else 0
+    return replace(tiling, held=tiling.chunks, packed=packed, ahead=ahead)
 
 
 # Backward is fastest with 32 to 56 KB of loads in flight on each processor. With less it waits for memory,
@@ -190,7 +193,7 @@ def _sliced_tiling(width: int, per_vector: int, hardware: Hardware) -> Tiling:
     block, most_chunks = (2048, 4) if per_vector == 8 else (1024, 6)
     if per_vector == 8 and align > 1:
         # Groups come in multiples of `align`, so a larger one would leave more processors idle.
-        align, block, most_chunks = 2, 512, 12
+        align, block, most_chunks = 2, 512, 13
     if hardware.interpreted:
         block, most_chunks = 8192, 2
     span = width + align - 1

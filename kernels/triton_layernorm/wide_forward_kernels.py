@@ -79,9 +79,17 @@ def as_if_new(x):
 
 
 @triton.jit
-def write(Y, x, statistics, Weight, Bias, place, column, inside, OFFSET: tl.constexpr):
+def output(Y, x, statistics, Weight, Bias, column, inside, OFFSET: tl.constexpr):
     y = affine(normalise(x.to(tl.float32), statistics), Weight, Bias, column, inside, OFFSET)
-    tl.store(Y + place, y, mask=inside, eviction_policy="evict_first")
+    return y.to(Y.dtype.element_ty)
+
+
+@triton.jit
+def store_all(Y, outputs):
+    """Each is some of y, with its place and its mask."""
+    for i in tl.static_range(len(outputs)):
+        y, place, inside = outputs[i]
+        tl.store(Y + place, y, mask=inside, eviction_policy="evict_first")
 
 
 @triton.jit(do_not_specialize=["rows", "bundle", "row_gap", "bundle_gap"])
@@ -158,18 +166,33 @@ def layer_norm_forward_wide(
     if Residual is not None:
         X = Sum
         tl.debug_barrier()  # a thread may read what another has stored
+    # No load can move above a store, so chunks are stored in pairs, which puts twice the loads in flight.
+    # Where nothing is held two programs share a processor, and have no registers to spare for that.
+    TOGETHER: tl.constexpr = 2 if HELD else 1
+    for i in tl.static_range(0, HELD, TOGETHER):
+        outputs = ()
+        for j in tl.static_range(i, min(i + TOGETHER, HELD)):
+            lane = first + j * RUN
+            kept = as_if_new(held[j]) if PACKED else held[j]
+            y = output(Y, kept, statistics, Weight, Bias, copy + lane, lane < body, OFFSET)
+            outputs = outputs + ((y, start + lane, lane < body),)
+        store_all(Y, outputs)
     # Backwards, since the chunk read last is the likeliest to be in a cache still.
-    for chunk in range(CHUNKS - HELD):
-        lane = first + (CHUNKS - 1 - chunk) * RUN
-        again = tl.load(X + start + lane, mask=lane < body, other=0.0, eviction_policy="evict_first")
-        write(Y, again, statistics, Weight, Bias, start + lane, copy + lane, lane < body, OFFSET)
-    for i in tl.static_range(HELD):
-        lane = first + i * RUN
-        kept = as_if_new(held[i]) if PACKED else held[i]
-        write(Y, kept, statistics, Weight, Bias, start + lane, copy + lane, lane < body, OFFSET)
+    for done in range(0, CHUNKS - HELD, TOGETHER):
+        reread = ()
+        for j in tl.static_range(TOGETHER):
+            lane = first + (CHUNKS - 1 - done - j) * RUN
+            inside = lane < body
+            if (CHUNKS - HELD) % TOGETHER:
+                inside = inside & (done + j < CHUNKS - HELD)
+            again = tl.load(X + start + lane, mask=inside, other=0.0, eviction_policy="evict_first")
+            y = output(Y, again, statistics, Weight, Bias, copy + lane, inside, OFFSET)
+            reread = reread + ((y, start + lane, inside),)
+        store_all(Y, reread)
     if ALIGN > 1:
         scalars = ()
         for i in tl.static_range(len(statistics)):
             scalars = scalars + (scalar_sum(statistics[i]),)
-        write(Y, ends, scalars, Weight, Bias, row * WIDTH + loose, loose, loose < WIDTH, OFFSET)
+        y_at_ends = output(Y, ends, scalars, Weight, Bias, loose, loose < WIDTH, OFFSET)
+        store_all(Y, ((y_at_ends, row * WIDTH + loose, loose < WIDTH),))
     store_statistics(Statistics, tile_rows(row, 1, 1), rows, statistics)

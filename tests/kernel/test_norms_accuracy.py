@@ -37,7 +37,7 @@ def test_ragged_rows(norm, width, device):
 @gpu
 @pytest.mark.parametrize("norm", OTHER_NORMS, ids=str)
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
-@pytest.mark.parametrize("width", [128, 1023, 4096, 5120, 12288, 16384, 32768, 50257, 65536])
+@pytest.mark.parametrize("width", [128, 1023, 4096, 5120, 12288, 16384, 32768, 50257, 65536, 73729])
 def test_every_element_is_right_in_many_rows(width, dtype, norm):
     norm.assert_accurate(norm.inputs(1061, width, dtype, "cuda"))
 

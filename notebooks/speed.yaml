@@ -23,5 +23,5 @@ notebooks:
   - notebook: 05_performance
     name: 05_other_widths
     parameters:
-      widths: 1000, 1001, 1600, 2560, 4097, 7168, 50257, 262144
+      widths: 1000, 1001, 1600, 2560, 4097, 7168, 50256, 50257, 262144
       peers: torch

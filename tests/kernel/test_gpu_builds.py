@@ -16,7 +16,8 @@ from norms import ADD_LAYER_NORM, ADD_RMS_NORM, LAYER_NORM, NORMS, RMS_NORM
 from triton_layernorm import tuning
 
 BF16, FP32 = torch.bfloat16, torch.float32
-WIDTHS = sorted([*range(7, 33000, 8), *range(8, 33000, 8)])  # ragged and aligned
+ALIGNED = [*range(8, 33000, 8), *range(33792, 140_000, 1024)]
+WIDTHS = [width - ragged for width in ALIGNED for ragged in (1, 0)]
 EVERYTHING = os.environ.get("NORMLAB_ALL_BUILDS") == "1"
 
 
@@ -32,15 +33,16 @@ def _assert_fits(gpu, norm, direction, width, dtype, **other_dtypes):
 
 @cache
 def _boundaries(hardware, direction, element_bytes, adds=False):
-    """The widest row of each kind of tiling, which is the one that needs most."""
+    """For each kind of tiling, the widest of the rows with most chunks, which is the one that needs most."""
     widest = {}
     for width in WIDTHS:
         if direction == "forward":
             tiling = tuning.forward_tiling(width, element_bytes, element_bytes, hardware)
         else:
             tiling = tuning.backward_tiling(width, element_bytes, hardware, 3 if adds else 2)
-        widest[replace(tiling, chunks=0, slices=min(tiling.slices, 2))] = width
-    return sorted(widest.values())
+        kind = replace(tiling, chunks=0, slices=min(tiling.slices, 2))
+        widest[kind] = max(widest.get(kind, (0, 0)), (tiling.chunks, width))
+    return sorted(width for _, width in widest.values())
 
 
 def test_a_ragged_tail_fits_in_a_small_shared_memory():

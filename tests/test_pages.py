@@ -105,11 +105,11 @@ def test_a_failed_run_shows_on_the_first_screen(tmp_path):
 
 
 def test_repeated_runs_have_distinct_headings(tmp_path):
-    parameters = {"widths": [768, 4096], "shape": [4, 8]}
+    parameters = {"widths": [768, 4096], "shape": [4, 8], "input_file": ""}
     told = index_of(folder_of(tmp_path / "out", {"a": {}, "b": {}}, parameters=parameters))
     headings = [line for line in told.splitlines() if line.startswith("### ")]
     assert len(set(headings)) == 2 and all(
-        "widths = 768, 4096; shape = 4x8" in heading for heading in headings
+        "widths = 768, 4096; shape = 4x8; input_file = none" in heading for heading in headings
     )
 
 

@@ -42,7 +42,7 @@ def markdown_text(value: Any) -> str:
 def _parameter_text(name: str, value: Any) -> str:
     """A table's cell would take any list of whole numbers, such as the widths, for a shape."""
     is_list = isinstance(value, list) and name != "shape"
-    return display.cell_text(list(map(str, value)) if is_list else value)
+    return display.cell_text(list(map(str, value)) if is_list else value) or "none"
 
 
 def _label(run: dict[str, Any]) -> str:

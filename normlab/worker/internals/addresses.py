@@ -80,7 +80,7 @@ class Memory:
         distances[active] = self._distances(addresses, size)
         if not distances.any():
             return None
-        self._found(access, is_illegal=access == "store" or distances.max() > _NEAR)
+        self._found(access, is_illegal=access == "store" or bool(distances.max() > _NEAR))
         return distances > 0
 
     def _distances(self, addresses: np.ndarray, size: int) -> np.ndarray:

@@ -47,8 +47,8 @@ def _reduce(reduction: Any, operands: tuple[Any, ...]) -> Any:
         # The common case in one call: numpy sums a contiguous last axis pairwise.
         axis = getattr(reduction.axis, "value", reduction.axis)
         if axis is None or axis in (-1, values.ndim - 1):
-            total = np.ascontiguousarray(values).sum(axis=axis, keepdims=bool(reduction.keep_dims))
-            return [_tensor(np.asarray(total), tl.float32)]
+            total = np.ascontiguousarray(values).sum(axis=axis, keepdims=True)
+            return [_tensor(total if reduction.keep_dims else total.squeeze(axis), tl.float32)]
     return _tree_reduce(reduction, operands)
 
 

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ class ReleaseMap:
     page: str  # from the index's folder
     device: str
 
-    @property
+    @cached_property
     def affected(self) -> tuple[list[str], list[list[str]]]:
         return affected_table(pd.DataFrame(self.cells))
 

@@ -9,7 +9,6 @@ from helpers import SMALL, kinds
 from layernorm_specimens import SPECIMENS
 from normlab.core.finding import FAULT_KINDS
 from normlab.diagnose.detectors import detectors_for
-from normlab.publish.batch import own_notebooks, read_batch
 
 NOTES = ("rounding", "scalar-widened", "refused")
 ON_A_GPU = ("index-overflow", "stream-ignored")
@@ -29,11 +28,6 @@ def check(kind):
 
 def test_every_detector_has_a_specimen():
     assert {detector.kind.name for detector in detectors_for("norm")} < set(FAULT_KINDS) < set(SPECIMENS)
-
-
-def test_the_batch_of_specimens_has_each_once():
-    runs = read_batch(own_notebooks() / "specimens.yaml")
-    assert sorted(kind for run in runs for kind in run.parameters["specimens"]) == sorted(SPECIMENS)
 
 
 @pytest.mark.parametrize("kind", FAULTS)

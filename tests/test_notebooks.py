@@ -212,16 +212,22 @@ def test_no_row_blames_the_installed_torch_for_what_replay_drops(rendered, brows
 
 
 @pytest.mark.long
-def test_pages_fit_a_phone(rendered, browser):
-    page = browser.new_page(viewport={"width": 390, "height": 844})
+@pytest.mark.parametrize("width", [390, 1000], ids=["phone", "laptop"])
+def test_nothing_lies_off_the_screen(rendered, browser, width):
+    page = browser.new_page(viewport={"width": width, "height": 844})
     for file in rendered.glob("*.html"):
         page.goto(file.as_uri())
         page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
-        assert page.evaluate("document.documentElement.scrollWidth") == 390, file.name
+        assert page.evaluate("document.documentElement.scrollWidth") == width, file.name
         edges = page.locator("td, pre, img").evaluate_all(
             "all => all.map(each => each.getBoundingClientRect().right)"
         )
-        assert max(edges) <= 390, file.name
+        assert max(edges) <= width, file.name
+
+
+@pytest.mark.long
+def test_a_figure_opens_at_full_size_on_a_phone(rendered, browser):
+    page = browser.new_page(viewport={"width": 390, "height": 844})
     page.goto((rendered / "index.html").as_uri())
     figure = page.locator("#answer img")
     figure.click()

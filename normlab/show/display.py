@@ -14,6 +14,7 @@ from normlab.core.privacy import scrub
 from normlab.show import wording
 
 MAX_ROWS = 200
+LONGEST_UNBROKEN = 20  # characters in a table, or paths and kernels' names push columns off the page
 
 
 def _html(text: str) -> str:
@@ -90,7 +91,10 @@ def shade(text: str) -> str:
 def _cell_html(column: str, text: str) -> str:
     marked = f";font-weight:bold;color:#000;background:{colour}" if (colour := shade(text)) else ""
     text = wording.name(text) if column in ("target", "implementation") else text
-    return f'<td style="text-align:left{marked}" data-label="{escape(scrub(column))}">{_html(text)}</td>'
+    has_long_word = any(len(word) > LONGEST_UNBROKEN for word in text.split())
+    breaking = ";overflow-wrap:anywhere;min-width:10em" if has_long_word else ""
+    style = f"text-align:left{marked}{breaking}"
+    return f'<td style="{style}" data-label="{escape(scrub(column))}">{_html(text)}</td>'
 
 
 def table(frame: pd.DataFrame) -> Shown:

@@ -139,6 +139,13 @@ def test_the_worked_example_is_what_the_code_gives(y):
     assert f"= {result.limit_rms:.3g}. That is an error ratio of {result.limit_ratio:.3g}" in method
 
 
+def test_a_large_ratio_that_is_ok_is_explained():
+    rounded = {"verdict": "ok", "error_ratio": 1.4}
+    loss = {"verdict": "ok", "error_ratio": 5122.0}
+    assert wording.legend([rounded]) == wording.RATIO_NOTE
+    assert wording.LARGE_RATIO_NOTE in wording.legend([rounded, loss])
+
+
 def test_tables_tell_a_small_loss_from_garbage():
     lasts = (1.625, 1.66, 1.9, 9.0, float("nan"))
     grades = [wording.grade(vars(compared([-0.9727, -0.6484, 0, last]))) for last in lasts]

@@ -153,9 +153,7 @@ class Results:
         return display.joined(parts)
 
     def _shown(self) -> display.Shown:
-        is_graded = any(wording.grade(row) for row in measurement_records(self) if row["verdict"] == "wrong")
-        ratio_note = "In brackets is the error ratio against the truth, where 1 is the best possible."
-        legend = display.paragraph(f"{ratio_note} {wording.GRADES_NOTE}" if is_graded else ratio_note)
+        legend = display.paragraph(wording.legend(measurement_records(self)))
         call = [display.paragraph(f"Called as {self.call}.")] if self.call else []
         return display.joined([*call, self.verdicts(), legend, self.explanation()])
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 SPECIMEN_PREFIX = "layernorm_specimens."
@@ -13,6 +13,12 @@ SLIGHT_EXCESS = 10  # times the limit, which is one digit
 GRADES_NOTE = (
     f"A wrong result is “{SLIGHT}” if it is within {SLIGHT_EXCESS} times its limit, "
     f"and “{GARBAGE}” if not even its first digit holds."
+)
+RATIO_NOTE = "In brackets is the error ratio against the truth, where 1 is the best possible."
+LARGE_RATIO = 10  # from which a reader would doubt an "ok"
+LARGE_RATIO_NOTE = (
+    "A large ratio is ok where sound arithmetic loses as much, "
+    "as in a long sum, or an fp32 result that is computed from 16-bit steps."
 )
 _NAMES = {
     "triton": "our Triton kernel",
@@ -65,3 +71,13 @@ def grade(row: Mapping[str, Any]) -> str:
         return GARBAGE
     is_near_limit = _number(row, "error_ratio") <= SLIGHT_EXCESS * _number(row, "limit_ratio")
     return SLIGHT if is_near_limit and _number(row, "max_abs") <= bearable else ""
+
+
+def legend(rows: Sequence[Mapping[str, Any]]) -> str:
+    """What a reader needs to know of a table of these rows' verdicts."""
+    notes = [RATIO_NOTE]
+    if any(row["verdict"] == "ok" and _number(row, "error_ratio") >= LARGE_RATIO for row in rows):
+        notes.append(LARGE_RATIO_NOTE)
+    if any(row["verdict"] == "wrong" and grade(row) for row in rows):
+        notes.append(GRADES_NOTE)
+    return " ".join(notes)

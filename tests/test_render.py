@@ -110,25 +110,47 @@ def test_marked_notebooks_run_together_and_the_others_alone(tmp_path, monkeypatc
     assert [run.together for run in runs] == [False, False, True]
 
 
-def test_an_error_stops_every_notebook_that_is_running(tmp_path):
+def test_an_error_stops_every_notebook_that_is_running(tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduling, "room", lambda environment: 3)
     work = MEETING.format(folder=str(tmp_path)), "time.sleep(600 * (size > 1))"
     notebook = write_notebook(tmp_path / "a.ipynb", *work, FINISH)
     runs = [Run(f"a-{size}", notebook, {"size": size}, together=size < 4) for size in (1, 2, 3, 4)]
-    with closing(scheduling.executed(runs, tmp_path, progress(None, ""), at_once=3)) as endings:
+    with closing(scheduling.executed(runs, tmp_path, progress(None, ""), STACK)) as endings:
         assert next(endings).run.name == "a-1"
         kernels = [pid_written_to(tmp_path / f"{size}.pid") for size in (2, 3)]
     assert not any(map(is_running, kernels)) and not (tmp_path / "4.pid").exists()
 
 
 @pytest.mark.parametrize(
-    ("cores", "gigabytes", "expected"), [(2, 80, 1), (64, 8, 1), (7, 80, 2), (64, 45, 3)]
+    ("device", "cores", "gigabytes", "expected"),
+    [
+        ("H100", 2, 80, 1),
+        ("H100", 64, 8, 1),
+        ("H100", 7, 80, 2),
+        ("H100", 64, 45, 3),
+        ("cpu", 2, 24, 2),
+        ("cpu", 2, 7, 1),
+        ("cpu", 64, 16, 4),
+    ],
 )
-def test_notebooks_run_together_only_where_there_is_room(cores, gigabytes, expected, monkeypatch):
+def test_notebooks_run_together_only_where_there_is_room(device, cores, gigabytes, expected, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
     monkeypatch.setattr(os, "sysconf", lambda name: 2**20)
-    assert scheduling.room({"memory_bytes": gigabytes * 10**9}) == 1  # conftest asks for one worker
+    environment = {"device": device, "memory_bytes": gigabytes * 10**9}
+    assert scheduling.room(environment) == 1  # conftest asks for one worker
     monkeypatch.delenv("NORMLAB_WORKERS")
-    assert scheduling.room({"memory_bytes": gigabytes * 10**9}) == expected
+    assert scheduling.room(environment) == expected
+
+
+@pytest.mark.parametrize(("device", "shared"), [("cpu", "2"), ("H100", "5")])
+def test_on_a_cpu_notebooks_that_run_together_divide_the_workers(device, shared, tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduling, "room", lambda environment: 5)
+    monkeypatch.setenv("NORMLAB_WORKERS", "5")
+    notebook = write_notebook(tmp_path / "a.ipynb", "import os; size = os.environ['NORMLAB_WORKERS']", FINISH)
+    runs = [Run(name, notebook, {}, together=name != "alone") for name in ("one", "two", "alone")]
+    list(scheduling.executed(runs, tmp_path, progress(None, ""), {"device": device}))
+    said = [json.loads((tmp_path / f"{run.name}.json").read_text())["conclusions"] for run in runs]
+    assert said == [[f"size is {workers}"] for workers in (shared, shared, "5")]
 
 
 def test_a_new_release_puts_out_of_date_only_the_runs_that_would_take_it(tmp_path, monkeypatch):

@@ -25,6 +25,7 @@ from normlab.params import paths
 from normlab.publish.batch import Run
 from normlab.publish.relay import InnerProgress, Printed
 from normlab.publish.report import DATA_FILE_VARIABLE
+from normlab.session.pool import WORKERS_VARIABLE
 from normlab.show.progress import RELAY_VARIABLE
 
 _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -37,10 +38,13 @@ class Executed(NamedTuple):
     seconds: float
 
 
-def _kernel_variables(run: Run, staging: Path, scratch: str, bar: tqdm) -> dict[str, str]:
+def _kernel_variables(
+    run: Run, staging: Path, scratch: str, bar: tqdm, workers: int | None
+) -> dict[str, str]:
     own = {DATA_FILE_VARIABLE: str(staging / f"{run.name}.json"), SCRATCH_VARIABLE: scratch}
     relay = {} if bar.disable else {RELAY_VARIABLE: "1"}
-    return os.environ | paths.search_variable(*run.folders) | own | relay
+    limit = {WORKERS_VARIABLE: str(workers)} if workers else {}
+    return os.environ | paths.search_variable(*run.folders) | own | relay | limit
 
 
 def _importing_from(folder: Path) -> str:
@@ -109,7 +113,7 @@ def tidied(notebook: Any) -> Any:
     return nbformat.from_dict(_shareable(notebook))
 
 
-def execute(run: Run, staging: Path, bar: tqdm, stop: threading.Event) -> Executed:
+def execute(run: Run, staging: Path, bar: tqdm, stop: threading.Event, workers: int | None) -> Executed:
     """Its data file is left in `staging`. Setting `stop`, from another thread, kills its kernel."""
     output, started, error = staging / f"{run.name}.ipynb", time.monotonic(), None
     bar.set_postfix_str(run.name)
@@ -124,7 +128,7 @@ def execute(run: Run, staging: Path, bar: tqdm, stop: threading.Event) -> Execut
     try:
         with (
             ScratchFolder() as scratch,
-            _own_kernel(_kernel_variables(run, staging, scratch, bar), must_end) as manager,
+            _own_kernel(_kernel_variables(run, staging, scratch, bar, workers), must_end) as manager,
         ):
             options = {"kernel_name": "python3", "progress_bar": False, "request_save_on_cell_execute": False}
             options |= {"stdout_file": Printed(run.name), "stderr_file": InnerProgress(run.name, bar)}

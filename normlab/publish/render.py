@@ -87,7 +87,7 @@ def render(
         pages.write_index(folder)
         with (
             progress(None, "notebooks", total=len(due), unit="notebook", delay=0) as bar,
-            closing(scheduling.executed(due, staging, bar, scheduling.room(environment))) as endings,
+            closing(scheduling.executed(due, staging, bar, environment)) as endings,
         ):
             for executed in endings:
                 folder.accept(_write_files(executed, records[executed.run.name], staging), staging)

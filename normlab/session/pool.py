@@ -17,6 +17,7 @@ from normlab.worker.jobs import Environment, Job, Reply
 START_SECONDS = 300.0
 PATIENCE_SECONDS = 2.0  # a worker takes longer than this to start, so a quicker batch gains nothing from one
 MOST_WORKERS = 6
+WORKERS_VARIABLE = "NORMLAB_WORKERS"
 
 
 def cores() -> int:
@@ -24,7 +25,7 @@ def cores() -> int:
 
 
 def worker_limit(most: int) -> int:
-    return int(os.environ.get("NORMLAB_WORKERS") or min(most, cores()))
+    return int(os.environ.get(WORKERS_VARIABLE) or min(most, cores()))
 
 
 class Pool:

@@ -64,6 +64,7 @@ def test_launch_evidence_names_the_one_block_that_loses_a_kernel(name, module, d
         run_script(finding.script)
 
 
+@pytest.mark.long
 def test_one_cause_in_every_layer_is_one_finding_whose_workaround_works(device):
     model, example = models.wrong_everywhere(device)
     (finding,) = normlab.audit(model, example, "dynamo").faults
@@ -119,6 +120,7 @@ def test_an_awkward_live_model_passes_and_is_left_as_it_was(device, autocast):
     assert torch.equal(model.embed.weight.grad, gradient) and torch.equal(torch.get_rng_state(), random_state)
 
 
+@pytest.mark.long
 def test_other_dropout_masks_are_no_fault_and_hide_none(device):
     class Reordered(torch.nn.Sequential):
         def forward(self, x):

@@ -71,17 +71,11 @@ CONDITIONS = {
 FAULTY = [name for name in vars(faulty) if re.match(KINDS, name)]
 # Each kernel takes a whole check, so the quick run has only these.
 QUICK = {
-    "CachesForInference",
     "rms_in_fp32",
     "input_overwritten_weight",
-    "other_convention_unbiased",
     "strides_ignored_dy",
     "gradient_reduction_twice",
     "special_case_lora",
-    "special_case_master_weights",
-    "shared_state_one_output",
-    "shared_state_cached_without_gradient",
-    "target_error_in_inference",
 }
 
 
@@ -141,6 +135,7 @@ def test_small_weights_are_one_cause_wherever_they_show(seed, run_script):
         run_script(finding.script)
 
 
+@pytest.mark.long
 def test_another_convention_hides_no_second_fault():
     assert kinds(check("two_faults")) == ["other-convention", "strides-ignored"]
 
@@ -166,6 +161,7 @@ def test_no_probe_is_wrong_on_other_seeds(correct, op):
     assert [str(each.case) for each in again if each.faulty] == []
 
 
+@pytest.mark.long
 def test_a_backward_that_frees_what_it_saved_is_no_fault():
     results = normlab.check(target("correct", "FreesWhatItSaved"), shape=SMALL, modes="eager")
     (note,) = results.findings

@@ -137,6 +137,7 @@ def test_a_bad_file_gets_a_message_that_says_what_is_wrong(tmp_path, content, wo
         normlab.check("triton", input_file=tmp_path / "bad.pt")
 
 
+@pytest.mark.long
 def test_the_gpt2_sample_has_outlier_channels():
     sizes = read_layers(GPT2_ACTIVATIONS)["h.5.ln_1"]["x"].abs().amax(0)
     assert sizes.max() > 100 * sizes.median()

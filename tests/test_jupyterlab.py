@@ -123,6 +123,7 @@ def test_in_jupyterlab_rename_the_kernel_fix_it_run_again_and_share(tmp_path, op
     assert "edited after it ran" in exported(page)
 
 
+@pytest.mark.long
 def test_interrupting_stops_the_worker_and_leaves_the_kernel_usable(tmp_path, open_in_lab):
     hanging = (
         f"import normlab as nl\ntry:\n    nl.judge(nl.cases({target('hostile', 'hangs')!r}, "

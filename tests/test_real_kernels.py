@@ -47,12 +47,14 @@ def test_one_percent_is_found_in_fp32_and_a_mistake_in_every_dtype(name):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "notes"), [("matmul", ["tf32"]), ("exact_matmul", [])])
 def test_tf32_is_a_note(name, notes):
     results = check_op("liger_ops", name, modes="eager")
     assert [finding.kind for finding in results.findings] == notes and not results.faults
 
 
+@pytest.mark.long
 def test_a_backward_that_writes_over_its_inputs_is_judged_compiled_too():
     results = check_op("liger_ops", "swiglu", modes="eager,compiled", allow="input-overwritten")
     results.assert_ok()

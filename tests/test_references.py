@@ -52,7 +52,9 @@ def test_a_fault_gets_its_kind_and_a_script(name, op, kind, words, run_script):
     fails_until_fixed(results.faults[0], run_script, name, op)
 
 
-@pytest.mark.parametrize("name", ["residual", "groups", "half", "keep", "gated"])
+@pytest.mark.parametrize(
+    "name", ["groups", "half", "keep", "gated", pytest.param("residual", marks=pytest.mark.long)]
+)
 def test_a_sound_kernel_passes_eager_and_compiled(name):
     results = check_op("ops", name, modes="eager,compiled", backward=name != "half")
     results.assert_ok()
@@ -71,6 +73,7 @@ def test_rounding_is_no_fault_however_it_grows(name, seeds):
     assert set(table.verdict) == {"ok"}, table[table.verdict != "ok"][["dtype", "seed", "tensor", "detail"]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "op", "tensor", "cure"),
     [

@@ -59,6 +59,7 @@ def test_each_failure_is_marked_and_the_others_still_run(tmp_path):
     assert not [file for file in out.iterdir() if str(tmp_path) in file.read_text()]
 
 
+@pytest.mark.long
 def test_resume_failure_and_interruption_lose_nothing(tmp_path, capsys):
     trouble, pid = tmp_path / "trouble.py", tmp_path / "pid"
     trouble.write_text("")
@@ -175,6 +176,7 @@ def test_a_new_release_puts_out_of_date_only_the_runs_that_would_take_it(tmp_pat
     assert [old != new for old, new in zip(*fingerprints, strict=True)] == [True, True, False]
 
 
+@pytest.mark.long
 def test_the_terminal_shows_a_notebooks_progress_and_first_lines(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     chatter = "print('\\x1b[2Jwill download'); print('more\\n' * 1000)"

@@ -17,6 +17,7 @@ from normlab.worker.internals.compiler import compiling
 from normlab.worker.measuring import measure
 
 
+@pytest.mark.long
 def test_check_names_the_dropped_kernel_in_liger(tmp_path, capsys):
     assert cli("check", "liger==0.6.2", "--shape", SMALL, "--json", tmp_path / "out.json") == 1
     saved = json.loads((tmp_path / "out.json").read_text(), parse_constant=pytest.fail)
@@ -46,6 +47,7 @@ def test_check_passes_our_kernel():
     assert cli("check", "triton", "--shape", SMALL) == 0
 
 
+@pytest.mark.long
 def test_check_passes_torch(device):
     assert (
         cli("check", "torch", "--shape", SMALL, "--dtypes", "bf16,fp16,fp32" if device == "cuda" else "fp32")

@@ -12,11 +12,8 @@ from normlab.diagnose.detectors import detectors_for
 
 NOTES = ("rounding", "scalar-widened", "refused")
 ON_A_GPU = ("index-overflow", "stream-ignored")
-QUICK = ("kernel-dropped", "padding-in-variance")  # test_detectors.py has every kind, in torch
 FAULTS = [
-    pytest.param(
-        kind, marks=[pytest.mark.gpu] * (kind in ON_A_GPU) + [pytest.mark.long] * (kind not in QUICK)
-    )
+    pytest.param(kind, marks=[pytest.mark.gpu] * (kind in ON_A_GPU))
     for kind in SPECIMENS
     if kind not in ("sound", "out-of-bounds", *NOTES)
 ]
@@ -30,6 +27,7 @@ def test_every_detector_has_a_specimen():
     assert {detector.kind.name for detector in detectors_for("norm")} < set(FAULT_KINDS) < set(SPECIMENS)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", FAULTS)
 def test_a_specimen_gets_its_kind_and_a_script_that_tells_it_from_the_sound_one(kind, run_script):
     results = check(kind)

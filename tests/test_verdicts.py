@@ -46,6 +46,7 @@ def test_an_argument_is_never_guessed(kernel, words):
         normlab.check(kernel, **QUICK)
 
 
+@pytest.mark.long
 def test_the_call_is_shown_and_its_defaults_are_gaps(tmp_path, capsys):
     assert cli("check", target("correct", "with_options"), *FLAGS, "--json", tmp_path / "out.json") == 0
     assert (
@@ -110,6 +111,7 @@ def test_a_failed_import_is_exit_2(tmp_path, capsys):
     )
 
 
+@pytest.mark.long
 def test_a_full_disk_is_exit_2():
     def limit_files():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -129,6 +131,7 @@ def test_a_result_that_is_wrong_where_eager_refuses_is_a_fault():
     assert kinds(normlab.check(kernel, dtypes="fp32", shape="8,64", modes="eager,dynamo")) == ["unexplained"]
 
 
+@pytest.mark.long
 def test_a_second_shape_is_tried_when_compiled(run_script):
     results = normlab.check(
         target("faulty", "static_shapes_only"), dtypes="bf16", shape=SMALL, modes="aot_eager"
@@ -139,6 +142,7 @@ def test_a_second_shape_is_tried_when_compiled(run_script):
         run_script(finding.script)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("flag", "name"), [("--autocast", "autocast"), ("--parameter-dtype=fp32", "master_weights")]
 )
@@ -163,6 +167,7 @@ def test_a_flag_makes_a_condition_the_main_case(flag, name, tmp_path):
     assert cli("check", target("correct", "by_hand"), *FLAGS, flag, "--strict") == 0
 
 
+@pytest.mark.long
 def test_a_captured_file_keeps_its_dtypes_and_op(tmp_path):
     class CalledALayerNorm(torch.nn.RMSNorm):
         def forward(self, x):
@@ -187,6 +192,7 @@ def test_a_list_of_shapes_is_several_cases():
     assert [each.case.shape for each in results] == [(4, 8), (2, 3, 16)]
 
 
+@pytest.mark.long
 def test_gemmas_gain_can_be_allowed_and_then_hides_nothing():
     def check(name, modes="eager"):
         return normlab.check(name, dtypes="fp32", shape="8,64", modes=modes, allow="other-convention")
@@ -198,6 +204,7 @@ def test_gemmas_gain_can_be_allowed_and_then_hides_nothing():
     assert kinds(check(target("faulty", "gemma_wrong_when_compiled"), "eager,dynamo")) == ["miscompiled"]
 
 
+@pytest.mark.long
 def test_two_faults_of_one_kind_are_both_saved(tmp_path):
     saved, scripts = tmp_path / "out.json", tmp_path / "scripts"
     assert (
@@ -219,6 +226,7 @@ def test_diff_fails_on_rows_that_vanish_and_refuses_where_none_match(tmp_path, c
     assert codes == [0, 1, 2] and "nothing could be compared" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_several_workers_find_the_same(monkeypatch):
     monkeypatch.setenv("NORMLAB_WORKERS", "2")
     monkeypatch.setattr("normlab.session.pool.PATIENCE_SECONDS", 0)

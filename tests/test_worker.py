@@ -34,6 +34,7 @@ def test_misbehaviour_is_a_row_and_the_next_case_runs(name, verdict, words):
     assert normlab.judge([after]).one().having("ok") == ("y", "dx", "dw", "db")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["wrong_shape", "wrong_dtype", "returns_nothing"])
 def test_a_malformed_result_is_not_given_a_cause(name):
     assert kinds(normlab.check(target("hostile", name), shape=SMALL, modes="eager")) == ["unexplained"]
@@ -64,6 +65,7 @@ def test_refusing_one_dtype_is_exit_0():
     assert cli("check", target("hostile", "raises"), "--shape", SMALL, "--modes", "eager") == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_no_worker_outlives_its_parent(tmp_path, how):
     with start(

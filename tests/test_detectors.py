@@ -140,6 +140,20 @@ def test_another_convention_hides_no_second_fault():
     assert kinds(check("two_faults")) == ["other-convention", "strides-ignored"]
 
 
+@pytest.mark.long
+def test_a_stray_store_hides_no_input_that_is_really_overwritten():
+    summaries = {each.kind: each.summary for each in check("strays_and_overwrites_x").faults}
+    assert set(summaries) == {"out-of-bounds", "input-overwritten"}
+    assert summaries["input-overwritten"].endswith("The call changed x.")
+
+
+@pytest.mark.long
+def test_the_compiler_is_not_blamed_for_where_a_stray_store_lands():
+    kernel = target("faulty", "strays_into_its_output_when_compiled")
+    results = normlab.check(kernel, shape=SMALL, dtypes="fp32", modes="eager,compiled")
+    assert kinds(results) == ["out-of-bounds"] and results.one(mode="compiled").faulty
+
+
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=ON_A_GPU) for seed in range(1, 20))])
 @pytest.mark.parametrize(
     ("correct", "op"),

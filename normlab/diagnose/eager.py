@@ -9,7 +9,7 @@ from normlab.core.finding import Finding, Kind, symptom
 from normlab.core.measurement import Comparison, Measurement
 from normlab.diagnose.detector import Detector, Explanation
 from normlab.diagnose.detectors import detectors_for
-from normlab.diagnose.general import special_case
+from normlab.diagnose.general import out_of_bounds, special_case
 from normlab.diagnose.raising import printed_by
 from normlab.diagnose.trials import CURED_BY, Trials, is_clear
 
@@ -94,10 +94,11 @@ def _attribute(failure: Measurement, trials: Trials) -> Sighting | None:
 
 def sightings_in(measurement: Measurement, trials: Trials) -> list[Sighting]:
     attributed = _attribute(measurement, trials)
+    in_bounds = out_of_bounds.without_stray_stores(measurement, trials)
     observed = [
-        Sighting(measurement, detector, explanation, explains_result=False)
+        Sighting(in_bounds, detector, explanation, explains_result=False)
         for detector in detectors_for(trials.profile.detectors)
-        if (explanation := detector.observe(measurement))
+        if (explanation := detector.observe(in_bounds))
     ]
     if attributed is None:
         return observed

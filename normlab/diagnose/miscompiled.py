@@ -11,7 +11,7 @@ from normlab.diagnose import dropped
 from normlab.diagnose.conditions import Factor, deciding_factor, usage_factors
 from normlab.diagnose.dropped import Pair
 from normlab.diagnose.eager import places
-from normlab.diagnose.general import special_case, unrepeatable
+from normlab.diagnose.general import out_of_bounds, special_case, unrepeatable
 from normlab.diagnose.trials import Trials, is_clear
 
 KIND = Kind(
@@ -107,6 +107,13 @@ def explained(pairs: list[Pair], factor: Factor | None, trials: Trials) -> Findi
     return replace(Finding.of(kind, summary, case, count=len(pairs)), stage=stage)
 
 
+def _may_do_anything(eager_kinds: set[str], trials: Trials) -> bool:
+    """A result that varies does so anywhere, and a stray store has other neighbours in a compiled graph."""
+    if unrepeatable.KIND.name in eager_kinds:
+        return True
+    return out_of_bounds.KIND.name in eager_kinds and out_of_bounds.has_stray_store(trials)
+
+
 def miscompiled(pairs: list[Pair], eager_kinds: set[str], trials: Trials) -> list[Finding]:
     """`eager_kinds` are the faults found without compiling."""
     by_factor: dict[str, tuple[Factor | None, list[Pair]]] = {}
@@ -114,13 +121,13 @@ def miscompiled(pairs: list[Pair], eager_kinds: set[str], trials: Trials) -> lis
         compiled = pair[0]
         if dropped.dropped_kernels(*pair) or not (spoiled_by_compiling(pair) or newly_overwritten(pair)):
             continue
-        # An eager fault near the limit may cross it only when compiled, and one that varies may do anything.
+        # An eager fault near the limit may cross it only when compiled.
         is_same_fault = eager_kinds and compiled.faulty and not is_clear(compiled)
         loses_launch = "stream-ignored" in eager_kinds and compiled.case.mode in (
             "reduce-overhead",
             "max-autotune",
         )
-        if is_same_fault or loses_launch or unrepeatable.KIND.name in eager_kinds:
+        if is_same_fault or loses_launch or _may_do_anything(eager_kinds, trials):
             continue
         factor = None if "" in by_factor else condition_of(compiled, trials)
         by_factor.setdefault(factor.name if factor else "", (factor, []))[1].append(pair)

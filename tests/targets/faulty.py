@@ -537,6 +537,41 @@ def out_of_bounds_load(x, weight, bias, eps):
     return _copied(_norm(x, weight, bias, eps), masks_load=False)
 
 
+@triton.jit
+def _store_at(X, offset):
+    tl.store(X + offset, 7.0)
+
+
+def _stray_into(victim):
+    """A store that leaves its own tensor, and lands in the first element of `victim`."""
+    own = victim.new_empty(1)
+    try:
+        _store_at[(1,)](own, (victim.data_ptr() - own.data_ptr()) // own.element_size())
+    except MemoryError:  # the emulation refuses the store that a GPU makes
+        victim.data[0] = 7.0
+
+
+def out_of_bounds_store_into_weight(x, weight, bias, eps):
+    y = _norm(x, weight.clone(), bias, eps)
+    _stray_into(weight)
+    return y
+
+
+def strays_and_overwrites_x(x, weight, bias, eps):
+    y = input_overwritten_x(x, weight.clone(), bias, eps)
+    _stray_into(weight)
+    return y
+
+
+def strays_into_its_output_when_compiled(x, weight, bias, eps):
+    """A compiled graph lays out its buffers in another way, so the same store has another neighbour."""
+    y = _norm(x, weight, bias, eps)
+    if torch.compiler.is_compiling():
+        return y + 7.0
+    _stray_into(y.new_empty(1))
+    return y
+
+
 def target_error_in_inference(x, weight, bias, eps):
     return _norm(x, weight, bias, eps) if torch.is_grad_enabled() else _nrom(x, weight, bias, eps)  # noqa: F821
 

@@ -28,6 +28,23 @@ def observe(measurement: Measurement) -> Explanation | None:
     return Explanation(text, location=first.location, group=first.location)
 
 
+def _stores_outside(measurement: Measurement) -> bool:
+    return any(stray.access == "store" for stray in measurement.evidence.strays)
+
+
+def has_stray_store(trials: Trials) -> bool:
+    return any(_stores_outside(trials.run(case)) for case in probes(trials))
+
+
+def without_stray_stores(measurement: Measurement, trials: Trials) -> Measurement:
+    """On a GPU a stray store can change an input. Where one may have, this is the run with it masked off."""
+    changed = set(measurement.evidence.overwritten)
+    if not changed or any(changed <= set(trials.run(case).evidence.overwritten) for case in probes(trials)):
+        return measurement
+    checked = trials.vary(measurement, bounds_checked=True)
+    return checked if _stores_outside(checked) else measurement
+
+
 def explain(failure: Measurement, trials: Trials) -> Explanation | None:
     if not failure.faulty or failure.case.elements > MOST_CHECKED_ELEMENTS:
         return None

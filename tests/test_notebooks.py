@@ -143,6 +143,15 @@ def test_the_kernel_notebook_takes_a_reference(tmp_path):
 
 
 @pytest.mark.long
+def test_the_score_of_several_specimens_reaches_the_index_and_their_faults_do_not(tmp_path):
+    given = {"modes": "eager", "dtypes": "fp32", "input_file": "none", "specimens": "sound,gradient-missing"}
+    words = [word for name, value in given.items() for word in ("-p", name, value)]
+    assert cli("render", "--only", "06", *words, "--out", tmp_path) == 0
+    index = (tmp_path / "index.html").read_text()
+    assert "2 of 2 specimens got their own kind" in index and "has a fault" not in index
+
+
+@pytest.mark.long
 def test_the_precision_notebook_takes_rms_norm(tmp_path):
     given = {
         "op": "rms_norm",

@@ -1,6 +1,7 @@
 """What an index says, from saved data alone."""
 
 import json
+import re
 import shutil
 
 import pandas as pd
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from helpers import ROOT
-from normlab import Case, sentences
+from normlab import Case, plots, sentences
 from normlab.compare.tally import Tally
 from normlab.ops.norm.bounds import expected_for
 from normlab.publish import data, pages
@@ -111,6 +112,27 @@ def test_repeated_runs_have_distinct_headings(tmp_path):
     assert len(set(headings)) == 2 and all(
         "widths = 768, 4096; shape = 4x8; input_file = none" in heading for heading in headings
     )
+    links = re.findall(r"<h3><a [^>]+>(.+?)</a>", (tmp_path / "out" / "index.html").read_text())
+    assert len(set(links)) == 2
+
+
+def test_a_clean_run_has_one_sentence_as_its_headline_and_then_what_was_left_out(tmp_path):
+    content = data.read(RELEASED / "results" / "01_reproduce.json") | {"findings": [], "gaps": ["No GPU."]}
+    content["measurements"] = [row for row in content["measurements"] if row["verdict"] == "ok"]
+    told = first_screen(folder_of(tmp_path / "out", {"01": content}))
+    assert "no wrong result.**\n\n- **Left out:** No GPU." in told
+    assert "<dt>Left out</dt><dd>No GPU.</dd>" in (tmp_path / "out" / "index.html").read_text()
+
+
+def test_an_implementation_keeps_its_colour_whichever_others_are_timed():
+    def colours(*names):
+        row = {"dtype": "bf16", "pass": "forward", "width": 8, "elements": 8, "share": 0.5}
+        times = pd.DataFrame(row | {"implementation": name} for name in names)
+        times.attrs["environment"] = RUN["environment"]
+        return [line.get_color() for line in plots.share_of_ceiling(times).axes[0, 0].lines]
+
+    assert colours("triton", "two-launch")[-1] == colours("triton", "torch", "liger", "two-launch")[-1]
+    assert len(set(colours("a.py:norm", "b.py:norm", "c.py:norm", "triton", "torch", "two-launch"))) == 6
 
 
 def test_a_width_that_was_not_timed_leaves_no_mean():

@@ -48,6 +48,7 @@ class Headline:
     who: list[str] = field(default_factory=list)
     remedy: str = ""
     releases: ReleaseMap | None = None  # its table of affected releases comes before `who`
+    left_out: str = ""  # where `what` reports no fault
 
 
 def unplanted(content: Record, part: str) -> list[Record]:
@@ -128,7 +129,7 @@ def _of_measurements(runs: list[Record]) -> Headline:
             advice = "Run normlab check on each target that is wrong, which names the cause and its fix."
             return Headline(sentences.of_rows(rows), run, remedy=advice)
     gaps = list(dict.fromkeys(gap for run in runs for gap in run["content"].get("gaps", [])))
-    return Headline(sentences.with_gaps(sentences.of_rows(rows), gaps), runs[0])
+    return Headline(sentences.of_rows(rows), runs[0], left_out=sentences.first_gaps(gaps))
 
 
 def headline(runs: list[Record], folder: Path) -> Headline:

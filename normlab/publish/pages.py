@@ -115,9 +115,11 @@ def write_index(folder: Folder) -> None:
     runs = [_described(folder, run) for _, run in sorted(folder.runs.items())]
     measurements = [row for run in runs for row in unplanted(run["content"], "measurements")]
     unfinished = (run["name"] for run in runs if run["status"] != "ok" or run.get("overdue"))
+    titles = Counter(run["title"] for run in runs)
     context = {
         "title": f"Results: {folder.path.resolve().name}",
         "runs": runs,
+        "repeated_titles": {title for title, count in titles.items() if count > 1},
         "verdicts": verdict_table(measurements),
         "verdicts_note": VERDICTS_NOTE,
         "headline": headline(runs, folder.path),

@@ -143,10 +143,10 @@ def compiling(results: Results, target: str) -> str:
     return f"No. The result of {wording.name(target)} is right in {_modes(compiled)}."
 
 
-def with_gaps(told: str, gaps: Sequence[str]) -> str:
-    """A sentence that reports no fault has to say what was left out."""
+def first_gaps(gaps: Sequence[str]) -> str:
+    """A sentence that reports no fault has to be followed by what was left out."""
     more = f"The details list {len(gaps) - MOST_GAPS} more that went unjudged." if gaps[MOST_GAPS:] else ""
-    return " ".join(filter(None, [told, *gaps[:MOST_GAPS], more]))
+    return " ".join(filter(None, [*gaps[:MOST_GAPS], more]))
 
 
 def outcome(results: Results) -> str:
@@ -160,7 +160,7 @@ def outcome(results: Results) -> str:
         return f"{first} It also has {listed(kinds[1:])}." if kinds[1:] else first
     if results.unchecked:
         return f"There is no verdict on {name}. {results.unchecked}"
-    return with_gaps(results.verdict(name), results.gaps)
+    return f"{results.verdict(name)} {first_gaps(results.gaps)}".strip()
 
 
 def output_statistics(measurement: Measurement) -> str:

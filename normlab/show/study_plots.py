@@ -1,11 +1,15 @@
 """Figures for the studies that are not about single errors: training, speed and depth."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 
 from normlab.core.modes import REPLAY_NOTE
 from normlab.show import wording
 from normlab.show.canvas import COLOURS, Picture, canvas, legend, line_style, literal, side_by_side
+
+_USUAL_IMPLEMENTATIONS = ("triton", "torch", "inductor", "liger", "cudnn", "two-launch")
 
 
 def loss_curves(losses: pd.DataFrame) -> Picture:
@@ -29,9 +33,17 @@ def loss_curves(losses: pd.DataFrame) -> Picture:
     return picture
 
 
+def _style_numbers(names: list[str]) -> dict[str, int]:
+    """A usual implementation looks the same in every figure, whichever others are there."""
+    usual = {name: number for number, name in enumerate(_USUAL_IMPLEMENTATIONS) if name in names}
+    free = (number for number in itertools.count() if number not in usual.values())
+    return {name: usual[name] if name in usual else next(free) for name in names}
+
+
 def share_of_ceiling(times: pd.DataFrame) -> Picture:
     widths, dtypes = sorted(times["width"].unique()), list(times["dtype"].unique())
     names = list(times["implementation"].unique())
+    styles = _style_numbers(names)
     note = (
         "1.0 is the speed of an elementwise op that moves the same bytes. Medians of CUDA-graph replays over "
         f"about {times['elements'].max():,} elements. Marks are set side by side. "
@@ -53,7 +65,7 @@ def share_of_ceiling(times: pd.DataFrame) -> Picture:
                 label=literal(wording.name(implementation)),
                 linewidth=0.8,
                 markersize=4.5,
-                **line_style(names.index(implementation)),
+                **line_style(styles[implementation]),
             )
             axis.set(title=f"{direction}, {dtype}", xlabel="width", ylabel="share of ceiling")
             axis.set_xticks(range(len(widths)), widths, rotation=45 * (len(widths) > 12))

@@ -136,6 +136,16 @@ def test_small_weights_are_one_cause_wherever_they_show(seed, run_script):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("rebuilds_x_from_y", "degenerate-input"), ("rounds_twice_with_many_rows", "special-case")],
+)
+def test_lost_digits_in_many_rows_are_no_index_overflow(name, kind):
+    results = normlab.check(target("faulty", name), shape="32768,33", dtypes="fp32", modes="eager", seed=2)
+    assert kinds(results) == [kind] and results.one().faulty
+
+
+@pytest.mark.long
 def test_another_convention_hides_no_second_fault():
     assert kinds(check("two_faults")) == ["other-convention", "strides-ignored"]
 

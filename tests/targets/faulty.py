@@ -576,6 +576,11 @@ def target_error_in_inference(x, weight, bias, eps):
     return _norm(x, weight, bias, eps) if torch.is_grad_enabled() else _nrom(x, weight, bias, eps)  # noqa: F821
 
 
+def rounds_twice_with_many_rows(x, weight, bias, eps):
+    y = _norm(x, weight, bias, eps)
+    return y + (y.half().to(y.dtype) - y).detach() if x.numel() // x.shape[-1] > 30000 else y
+
+
 def two_special_cases(x, weight, bias, eps):
     return special_case_without_grad_mode(x, weight, bias if bias.dtype == x.dtype else bias.flip(0), eps)
 

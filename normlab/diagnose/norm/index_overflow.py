@@ -2,7 +2,7 @@
 
 from normlab.core.cases import Case
 from normlab.core.finding import Kind
-from normlab.core.measurement import Measurement
+from normlab.core.measurement import Comparison, Measurement
 from normlab.diagnose.detector import Detector, Explanation
 from normlab.diagnose.trials import Trials
 
@@ -14,6 +14,7 @@ KIND = Kind(
 STEP = 4096  # row counts stay multiples of this, so that a lost tail is not taken for a boundary
 GRID_LIMIT, OFFSET_LIMIT = 2**16, 2**31
 HUGE_WIDTH = 4096
+MISPLACED = 0.1  # of the RMS; a value from the wrong address is at least this far off
 
 
 def probes(trials: Trials) -> list[Case]:
@@ -24,11 +25,20 @@ def probes(trials: Trials) -> list[Case]:
     return [many_rows, huge] if trials.huge else [many_rows]
 
 
+def _only_loses_digits(tensor: Comparison) -> bool:
+    """Such a failure can be rare enough to pass in fewer rows by chance."""
+    if tensor.verdict != "wrong" or tensor.nan or tensor.inf or tensor.max_abs is None:
+        return False
+    return tensor.max_abs < MISPLACED * (tensor.true_rms or 0.0)
+
+
 def explain(failure: Measurement, trials: Trials) -> Explanation | None:
     case = failure.case
     spoiled = [name for name in failure.faulty + failure.having("raised") if name in ("y", "dx")]
     if not spoiled or failure.tensors[spoiled[0]].detail.startswith(("ValueError", "AssertionError")):
         return None  # a limit that the target states itself is a refusal
+    if all(_only_loses_digits(failure.tensors[name]) for name in spoiled):
+        return None
     boundaries = {
         f"{OFFSET_LIMIT:,} elements": OFFSET_LIMIT // case.width,
         f"{GRID_LIMIT - 1:,} rows": GRID_LIMIT,

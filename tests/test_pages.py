@@ -143,6 +143,8 @@ def test_a_width_that_was_not_timed_leaves_no_mean():
     times = pd.DataFrame(rows, columns=["implementation", "dtype", "pass", "width", "share"])
     told = sentences.speed(times, ["triton"])
     assert "0.70 forward for our Triton kernel; 0.60 forward for the best peer" in told
+    assert told.endswith("Timings are missing for Liger.")
+    assert "missing" not in sentences.speed(times.dropna(), ["triton"])
     assert "an unmeasured share forward for Liger" in sentences.speed(times, ["liger"])
 
 

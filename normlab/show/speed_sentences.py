@@ -33,6 +33,8 @@ def speed(times: pd.DataFrame, own: Collection[str]) -> str:
             f"For {times.attrs.get('op', 'a norm')} in {dtype} {over}, the mean share of the memory ceiling "
             f"is {'; '.join(parts)}."
         )
+    if untimed := listed(map(wording.name, times["implementation"][times["share"].isna()])):
+        told.append(f"Timings are missing for {untimed}.")
     return " ".join(told)
 
 

@@ -84,10 +84,9 @@ def _forward_plan(problem: _Problem) -> _Plan:
     x = _input(graph, problem.rows, problem.width, problem.dtype)
     parameters = [_input(graph, 1, problem.width, problem.parameter_dtype) for _ in range(problem.count)]
     eps = _input(graph, 1, 1, torch.float32, is_pass_by_value=True)
-    if problem.centred:
-        outputs = graph.layernorm(training, x, *parameters, eps)
-    else:
-        outputs = graph.rmsnorm(training, input=x, scale=parameters[0], bias=None, epsilon=eps)
+    norm, bias = (graph.layernorm, parameters[1]) if problem.centred else (graph.rmsnorm, None)
+    # By name, since releases of the frontend take these in different orders.
+    outputs = norm(norm_forward_phase=training, input=x, scale=parameters[0], bias=bias, epsilon=eps)
     return _build(graph, (x, *parameters, eps), outputs, (problem.dtype, *[torch.float32] * problem.count))
 
 

@@ -48,6 +48,13 @@ def test_sound_kernels_are_kept(old, target):
     assert compiled.evidence.launches == eager.evidence.launches != ()
 
 
+@pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize("width", [100, 4097, 12288, 20481, 65536, 140000])
+def test_our_kernels_build_with_the_oldest_triton_at_any_width(old, width, op):
+    measurement = old.measure(Case("triton", "eager", "bf16", (3, width), op=op))
+    assert set(measurement.having("ok")) >= {"y", "dx", "dw"}, measurement.first.detail
+
+
 @pytest.mark.parametrize("target", ["liger==0.6.2", layernorm_specimens.target("kernel-dropped")])
 def test_replay_drops_the_same_launches(old, target):
     real, replayed = pair(old, target, "compiled"), pair(shared_session(), target, "replay")

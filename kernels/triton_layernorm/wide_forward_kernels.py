@@ -171,7 +171,8 @@ def layer_norm_forward_wide(
     TOGETHER: tl.constexpr = 2 if HELD else 1
     for i in tl.static_range(0, HELD, TOGETHER):
         outputs = ()
-        for j in tl.static_range(i, min(i + TOGETHER, HELD)):
+        # Not min(), which gives no constexpr in Triton 3.4.
+        for j in tl.static_range(i, i + TOGETHER if i + TOGETHER < HELD else HELD):
             lane = first + j * RUN
             kept = as_if_new(held[j]) if PACKED else held[j]
             y = output(Y, kept, statistics, Weight, Bias, copy + lane, lane < body, OFFSET)

@@ -271,6 +271,8 @@ def _asks_about_the_gpu(x):
 @pytest.mark.parametrize("function", [_makes_cuda_tensors, _asks_about_the_gpu])
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_launch_code_that_names_cuda_runs(function, is_compiled):
+    if function is _makes_cuda_tensors and not is_compiled and torch.__version__ < "2.9":
+        pytest.skip('torch 2.8 asks the driver about .to("cuda")')
     x = torch.arange(16.0)
     run = torch.compile(function, backend="aot_eager", fullgraph=True) if is_compiled else function
     assert torch.equal(run(x), x + 3)

@@ -20,6 +20,7 @@ from normlab.worker.jobs import Job, Reply
 
 OWN_PACKAGES = ("normlab", "triton_layernorm", "layernorm_specimens", "cloudpickle")
 KEPT_OUTPUT_BYTES = 2**16
+EXIT_SECONDS = 30  # torch 2.8 can take several to end its compile workers
 PRINTED_LINES = 8
 _STACK = re.compile(r"^(Fatal Python error|(Current thread|Thread) 0x)", re.MULTILINE)
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -155,7 +156,7 @@ class Worker:
 
     def _cause_of_death(self) -> str:
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
+            self._process.wait(EXIT_SECONDS)
         self._read_output()
         self.stop()
         code = self._process.returncode

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import pytest
+import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
@@ -71,6 +72,8 @@ class Launch(NamedTuple):
 
     def build(self):
         """Triton itself specialises the arguments, as it would for a launch."""
+        if self.gpu == "gfx942" and triton.__version__.startswith("3.4."):
+            pytest.skip("Triton 3.4 needs ROCm's linker to build for AMD")
         before = driver.active
         driver.set_active(_Driver(self.gpu))
         try:

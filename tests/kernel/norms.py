@@ -1,6 +1,6 @@
 """The four ops behind one interface, with their float64 reference, so that one test can cover them all."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from layernorm_checks import assert_rounded_once
@@ -11,7 +11,8 @@ EPS = 1e-5
 GRADIENTS = {"x": "dx", "residual": "dresidual", "weight": "dw", "bias": "db"}
 
 
-class Norm(NamedTuple):
+@dataclass(frozen=True)
+class Norm:
     name: str
     options: tuple = ()  # pairs of a keyword and its value
 
@@ -19,7 +20,7 @@ class Norm(NamedTuple):
         return "-".join([self.name, *(keyword for keyword, _ in self.options)])
 
     def using(self, **options):
-        return self._replace(options=tuple(options.items()))
+        return replace(self, options=tuple(options.items()))
 
     @property
     def adds(self):

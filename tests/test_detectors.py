@@ -164,6 +164,13 @@ def test_the_compiler_is_not_blamed_for_where_a_stray_store_lands():
     assert kinds(results) == ["out-of-bounds"] and results.one(mode="compiled").faulty
 
 
+@pytest.mark.long
+def test_allowing_a_stray_store_does_not_pass_a_wrong_compiled_result():
+    kernel = target("faulty", "strays_into_its_output_when_compiled")
+    results = normlab.check(kernel, shape=SMALL, dtypes="fp32", modes="eager,compiled", allow="out-of-bounds")
+    assert kinds(results) == ["miscompiled"]
+
+
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=ON_A_GPU) for seed in range(1, 20))])
 @pytest.mark.parametrize(
     ("correct", "op"),

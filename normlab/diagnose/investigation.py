@@ -122,14 +122,14 @@ def _dropped_finding(finding: Finding, trials: Trials) -> Finding:
 
 
 def _compiled_findings(
-    asked: list[Pair], probed: list[Pair], eager_kinds: set[str], trials: Trials
+    asked: list[Pair], probed: list[Pair], eager_kinds: set[str], allowed: tuple[str, ...], trials: Trials
 ) -> list[Finding]:
     pairs = asked + probed
     lost = dropped.kernel_dropped(pairs) + dropped.analysis_failed(pairs)
     raised = [compiled for compiled, twin in pairs if not twin.having("raised")]
     return [
         *(_dropped_finding(finding, trials) for finding in lost),
-        *miscompiled.miscompiled(pairs, eager_kinds, trials),
+        *miscompiled.miscompiled(pairs, eager_kinds, allowed, trials),
         *compiling.notes(asked),
         *raising.raised_findings(raised, raising.compiled_kind),
     ]
@@ -174,7 +174,7 @@ def _probe_and_explain(requested: list[Case], trials: Trials, allowed: tuple[str
     probed = paired(miscompiled.probes(mode, passing, trials)) if mode else []
     eager_kinds = {finding.kind for finding in findings if finding.severity == "fault"}
     compiled = _compiled_findings(
-        asked, probed, eager_kinds - {convention.KIND.name, gradient_missing.KIND.name}, trials
+        asked, probed, eager_kinds - {convention.KIND.name, gradient_missing.KIND.name}, allowed, trials
     )
 
     probes += [session.measure(each.case) for each, _ in probed]

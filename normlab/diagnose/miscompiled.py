@@ -107,14 +107,17 @@ def explained(pairs: list[Pair], factor: Factor | None, trials: Trials) -> Findi
     return replace(Finding.of(kind, summary, case, count=len(pairs)), stage=stage)
 
 
-def _may_do_anything(eager_kinds: set[str], trials: Trials) -> bool:
+def _may_do_anything(eager_kinds: set[str], allowed: tuple[str, ...], trials: Trials) -> bool:
     """A result that varies does so anywhere, and a stray store has other neighbours in a compiled graph."""
     if unrepeatable.KIND.name in eager_kinds:
         return True
-    return out_of_bounds.KIND.name in eager_kinds and out_of_bounds.has_stray_store(trials)
+    # An allowed stray fails nothing, so it must not stand for a wrong result.
+    return out_of_bounds.KIND.name in eager_kinds - set(allowed) and out_of_bounds.has_stray_store(trials)
 
 
-def miscompiled(pairs: list[Pair], eager_kinds: set[str], trials: Trials) -> list[Finding]:
+def miscompiled(
+    pairs: list[Pair], eager_kinds: set[str], allowed: tuple[str, ...], trials: Trials
+) -> list[Finding]:
     """`eager_kinds` are the faults found without compiling."""
     by_factor: dict[str, tuple[Factor | None, list[Pair]]] = {}
     for pair in pairs:
@@ -127,7 +130,7 @@ def miscompiled(pairs: list[Pair], eager_kinds: set[str], trials: Trials) -> lis
             "reduce-overhead",
             "max-autotune",
         )
-        if is_same_fault or loses_launch or _may_do_anything(eager_kinds, trials):
+        if is_same_fault or loses_launch or _may_do_anything(eager_kinds, allowed, trials):
             continue
         factor = None if "" in by_factor else condition_of(compiled, trials)
         by_factor.setdefault(factor.name if factor else "", (factor, []))[1].append(pair)

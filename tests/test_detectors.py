@@ -165,10 +165,21 @@ def test_the_compiler_is_not_blamed_for_where_a_stray_store_lands():
 
 
 @pytest.mark.long
-def test_allowing_a_stray_store_does_not_pass_a_wrong_compiled_result():
-    kernel = target("faulty", "strays_into_its_output_when_compiled")
-    results = normlab.check(kernel, shape=SMALL, dtypes="fp32", modes="eager,compiled", allow="out-of-bounds")
-    assert kinds(results) == ["miscompiled"]
+@pytest.mark.parametrize(
+    ("name", "allowed", "faults"),
+    [
+        ("strays_into_its_output_when_compiled", "out-of-bounds", ["miscompiled"]),
+        ("first_call_and_compiled_calls_are_wrong", "unrepeatable", ["miscompiled"]),
+        ("overwrites_x_and_drifts_when_compiled", "input-overwritten", ["miscompiled"]),
+        ("unrepeatable_noise", "unrepeatable", []),
+        ("input_overwritten_x", "input-overwritten", []),
+    ],
+)
+def test_an_allowed_kind_does_not_pass_a_result_that_only_compiling_spoils(name, allowed, faults):
+    kernel = target("faulty", name)
+    results = normlab.check(kernel, shape=SMALL, dtypes="fp32", modes="eager,compiled", allow=allowed)
+    assert kinds(results) == faults
+    assert allowed in [finding.kind for finding in results.findings]
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=ON_A_GPU) for seed in range(1, 20))])

@@ -173,9 +173,10 @@ def _probe_and_explain(requested: list[Case], trials: Trials, allowed: tuple[str
     mode = _mode_to_probe(asked)
     probed = paired(miscompiled.probes(mode, passing, trials)) if mode else []
     eager_kinds = {finding.kind for finding in findings if finding.severity == "fault"}
-    compiled = _compiled_findings(
-        asked, probed, eager_kinds - {convention.KIND.name, gradient_missing.KIND.name}, allowed, trials
-    )
+    eager_kinds -= {convention.KIND.name, gradient_missing.KIND.name}
+    # An allowed kind that spoils no result in eager accounts for none when compiled.
+    eager_kinds -= set(allowed) - {each.detector.kind.name for each in sightings if each.explains_result}
+    compiled = _compiled_findings(asked, probed, eager_kinds, allowed, trials)
 
     probes += [session.measure(each.case) for each, _ in probed]
     left_out = gaps.of_probes(probes)

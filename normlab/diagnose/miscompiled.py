@@ -107,18 +107,19 @@ def explained(pairs: list[Pair], factor: Factor | None, trials: Trials) -> Findi
     return replace(Finding.of(kind, summary, case, count=len(pairs)), stage=stage)
 
 
-def _may_do_anything(eager_kinds: set[str], allowed: tuple[str, ...], trials: Trials) -> bool:
+def _may_do_anything(kinds: set[str], trials: Trials) -> bool:
     """A result that varies does so anywhere, and a stray store has other neighbours in a compiled graph."""
-    if unrepeatable.KIND.name in eager_kinds:
+    if unrepeatable.KIND.name in kinds:
         return True
-    # An allowed stray fails nothing, so it must not stand for a wrong result.
-    return out_of_bounds.KIND.name in eager_kinds - set(allowed) and out_of_bounds.has_stray_store(trials)
+    return out_of_bounds.KIND.name in kinds and out_of_bounds.has_stray_store(trials)
 
 
 def miscompiled(
     pairs: list[Pair], eager_kinds: set[str], allowed: tuple[str, ...], trials: Trials
 ) -> list[Finding]:
     """`eager_kinds` are the faults found without compiling."""
+    # An allowed kind fails nothing, so it must not stand for any wrong result whatever.
+    failing_kinds = eager_kinds - set(allowed)
     by_factor: dict[str, tuple[Factor | None, list[Pair]]] = {}
     for pair in pairs:
         compiled = pair[0]
@@ -130,7 +131,7 @@ def miscompiled(
             "reduce-overhead",
             "max-autotune",
         )
-        if is_same_fault or loses_launch or _may_do_anything(eager_kinds, allowed, trials):
+        if is_same_fault or loses_launch or _may_do_anything(failing_kinds, trials):
             continue
         factor = None if "" in by_factor else condition_of(compiled, trials)
         by_factor.setdefault(factor.name if factor else "", (factor, []))[1].append(pair)

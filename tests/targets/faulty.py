@@ -572,6 +572,19 @@ def strays_into_its_output_when_compiled(x, weight, bias, eps):
     return y
 
 
+def first_call_and_compiled_calls_are_wrong(x, weight, bias, eps):
+    if torch.compiler.is_compiling():
+        return _norm(x, weight, bias, eps) + 7.0
+    return unrepeatable_first_call(x, weight, bias, eps)
+
+
+def overwrites_x_and_drifts_when_compiled(x, weight, bias, eps):
+    """Wrong by less than twice the limit, which an inexact eager result would account for."""
+    if torch.compiler.is_compiling():
+        return _norm(x, weight, bias, eps) * (1 + 5e-7)
+    return input_overwritten_x(x, weight, bias, eps)
+
+
 def target_error_in_inference(x, weight, bias, eps):
     return _norm(x, weight, bias, eps) if torch.is_grad_enabled() else _nrom(x, weight, bias, eps)  # noqa: F821
 

@@ -152,6 +152,16 @@ def test_the_score_of_several_specimens_reaches_the_index_and_their_faults_do_no
 
 
 @pytest.mark.long
+def test_the_compilers_table_shows_a_fault_that_the_first_dtype_does_not_have(tmp_path):
+    given = {"modes": "eager", "dtypes": "bf16,fp32", "input_file": "none", "specimens": "none"}
+    words = [word for name, value in given.items() for word in ("-p", name, value)]
+    assert cli("render", "--only", "06", *words, "-p", "shape", "8x768", "--out", tmp_path) == 0
+    section = (tmp_path / "06_your_kernel.html").read_text().partition("What the compiler did")[2]
+    table = section.partition("</table>")[0]
+    assert re.findall(r'data-label="y"[^>]*>(\w+)', table) == ["ok", "wrong"]
+
+
+@pytest.mark.long
 def test_the_precision_notebook_takes_rms_norm(tmp_path):
     given = {
         "op": "rms_norm",

@@ -22,6 +22,10 @@ def kinds(results):
     return [finding.kind for finding in results.faults]
 
 
+def parameter_flags(parameters):
+    return [word for name, value in parameters.items() for word in ("-p", name, value)]
+
+
 def cli(*arguments):
     """The command, in this process, so that it shares the tests' worker."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}

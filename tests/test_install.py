@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, environment
+from helpers import ROOT, environment, parameter_flags
 
 SHIPPED = ("normlab", "kernels", "notebooks", "pyproject.toml", "requirements.txt", "README.md")
 
@@ -79,7 +79,7 @@ def test_an_installed_normlab_checks_renders_and_copies_its_notebooks(tmp_path, 
         "render",
         "--only",
         "06",
-        *(word for pair in settings.items() for word in ("-p", *pair)),
+        *parameter_flags(settings),
         cwd=work,
     )
     (page,) = work.glob("results/*-torch*/index.html")

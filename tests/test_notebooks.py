@@ -10,7 +10,7 @@ import papermill
 import pytest
 
 import normlab
-from helpers import ROOT, cli, environment, target
+from helpers import ROOT, cli, environment, parameter_flags, target
 from normlab.publish import data, pages
 from normlab.publish.batch import declared_parameters
 from normlab.session.environments import download_notice
@@ -119,24 +119,9 @@ def test_the_kernel_notebook_takes_a_reference(tmp_path):
         "reference": "residual_reference",
         "example": "residual_example",
     }
-    given = [word for role, name in code.items() for word in ("-p", role, target("ops", name))]
-    assert (
-        cli(
-            "render",
-            "--only",
-            "06",
-            *given,
-            "-p",
-            "modes",
-            "eager",
-            "-p",
-            "specimens",
-            "none",
-            "--out",
-            tmp_path,
-        )
-        == 0
-    )
+    given = {role: target("ops", name) for role, name in code.items()}
+    given |= {"modes": "eager", "specimens": "none"}
+    assert cli("render", "--only", "06", *parameter_flags(given), "--out", tmp_path) == 0
     assert "gradient-formula" in conclusions(tmp_path, "06_your_kernel")
     assert "x.grad" in (tmp_path / "index.html").read_text()
     assert re.search(r'data-label="element">\w+\.grad\[', (tmp_path / "06_your_kernel.html").read_text())
@@ -145,8 +130,7 @@ def test_the_kernel_notebook_takes_a_reference(tmp_path):
 @pytest.mark.long
 def test_the_score_of_several_specimens_reaches_the_index_and_their_faults_do_not(tmp_path):
     given = {"modes": "eager", "dtypes": "fp32", "input_file": "none", "specimens": "sound,gradient-missing"}
-    words = [word for name, value in given.items() for word in ("-p", name, value)]
-    assert cli("render", "--only", "06", *words, "--out", tmp_path) == 0
+    assert cli("render", "--only", "06", *parameter_flags(given), "--out", tmp_path) == 0
     index = (tmp_path / "index.html").read_text()
     assert "2 of 2 specimens got their own kind" in index and "has a fault" not in index
 
@@ -154,8 +138,7 @@ def test_the_score_of_several_specimens_reaches_the_index_and_their_faults_do_no
 @pytest.mark.long
 def test_the_compilers_table_shows_a_fault_that_the_first_dtype_does_not_have(tmp_path):
     given = {"modes": "eager", "dtypes": "bf16,fp32", "input_file": "none", "specimens": "none"}
-    words = [word for name, value in given.items() for word in ("-p", name, value)]
-    assert cli("render", "--only", "06", *words, "-p", "shape", "8x768", "--out", tmp_path) == 0
+    assert cli("render", "--only", "06", *parameter_flags(given | {"shape": "8x768"}), "--out", tmp_path) == 0
     section = (tmp_path / "06_your_kernel.html").read_text().partition("What the compiler did")[2]
     table = section.partition("</table>")[0]
     assert re.findall(r'data-label="y"[^>]*>(\w+)', table) == ["ok", "wrong"]
@@ -171,8 +154,7 @@ def test_the_precision_notebook_takes_rms_norm(tmp_path):
         "shape": "8x96",
         "layer": "ln_f",
     }
-    words = [word for name, value in given.items() for word in ("-p", name, value)]
-    assert cli("render", "--only", "03", *words, "--out", tmp_path) == 0
+    assert cli("render", "--only", "03", *parameter_flags(given), "--out", tmp_path) == 0
     assert conclusions(tmp_path, "03_precision").startswith("For RMSNorm, PyTorch")
     assert set(normlab.load(tmp_path).op) == {"rms_norm"}
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import normlab
-from helpers import ROOT, SMALL, cli
+from helpers import ROOT, SMALL, cli, parameter_flags
 from normlab.publish.batch import read_batch
 
 RELEASED = ROOT / "tests" / "released"
@@ -28,7 +28,7 @@ def test_its_results_load_and_compare():
 @pytest.mark.long
 def test_its_notebooks_render_into_its_results_folder(tmp_path):
     shutil.copytree(RELEASED / "results", tmp_path / "out")
-    quick = [word for name, value in QUICK.items() for word in ("-p", name, value)]
+    quick = parameter_flags(QUICK)
     assert cli("render", RELEASED / "notebooks" / "batch.yaml", "--out", tmp_path / "out", *quick) == 0
     findings = normlab.load(tmp_path / "out", "findings")
     assert {"kernel-dropped", "padding-in-variance", "cancellation"} <= set(findings.kind)

@@ -257,18 +257,8 @@ def run_papermill(tmp_path, notebook, *parameters):
 
 @pytest.mark.long
 def test_plain_papermill_gives_the_same_result(rendered, tmp_path):
-    done = run_papermill(
-        tmp_path,
-        "01_reproduce.ipynb",
-        "-p",
-        "dtypes",
-        '["bfloat16"]',
-        "-p",
-        "shape",
-        "4,8,96",
-        "-y",
-        "eps: 1e-5",
-    )
+    given = {"dtypes": '["bfloat16"]', "shape": "4,8,96"}
+    done = run_papermill(tmp_path, "01_reproduce.ipynb", *parameter_flags(given), "-y", "eps: 1e-5")
     assert done.returncode == 0, done.stderr
     columns = ["target", "mode", "verdict", "error_ratio"]
     clean = normlab.load(rendered / "01_reproduce.json").query("dtype == 'bf16'")

@@ -12,7 +12,7 @@ import pytest
 
 import layernorm_specimens
 import normlab
-from helpers import ROOT, cli, environment
+from helpers import ROOT, cli, environment, parameter_flags
 from normlab import Case
 from normlab.diagnose.compiling import compiler_findings
 from normlab.diagnose.dropped import dropped_kernels
@@ -103,18 +103,8 @@ def test_torch_2_11_does_what_the_remedies_say():
 
 
 def test_the_notebook_maps_a_real_environment(tmp_path):
-    releases = [
-        "-p",
-        "torch_versions",
-        "2.8.0",
-        "-p",
-        "liger_versions",
-        "0.6.2,0.6.3",
-        "-p",
-        "ops",
-        "layer_norm",
-    ]
-    assert cli("render", "--only", "04", *releases, "--out", tmp_path) == 0
+    given = {"torch_versions": "2.8.0", "liger_versions": "0.6.2,0.6.3", "ops": "layer_norm"}
+    assert cli("render", "--only", "04", *parameter_flags(given), "--out", tmp_path) == 0
     cells = normlab.load(tmp_path, "releases")
     assert set(cells.torch) == {"2.8.0"} and list(cells.outcome) == ["kernel dropped"] * 2 + ["correct"] * 2
 

@@ -171,6 +171,7 @@ def test_the_compiler_is_not_blamed_for_where_a_stray_store_lands():
         ("strays_into_its_output_when_compiled", "out-of-bounds", ["miscompiled"]),
         ("first_call_and_compiled_calls_are_wrong", "unrepeatable", ["miscompiled"]),
         ("overwrites_x_and_drifts_when_compiled", "input-overwritten", ["miscompiled"]),
+        ("ignores_strides_and_drifts_when_compiled", "strides-ignored", ["miscompiled"]),
         ("unrepeatable_noise", "unrepeatable", []),
         ("input_overwritten_x", "input-overwritten", []),
     ],
@@ -180,6 +181,25 @@ def test_an_allowed_kind_does_not_pass_a_result_that_only_compiling_spoils(name,
     results = normlab.check(kernel, shape=SMALL, dtypes="fp32", modes="eager,compiled", allow=allowed)
     assert kinds(results) == faults
     assert allowed in [finding.kind for finding in results.findings]
+
+
+@pytest.mark.long
+def test_an_allowed_fault_near_the_limit_may_cross_it_when_compiled():
+    kernel, allowed = target("faulty", "inexact_and_past_the_limit_when_compiled"), "narrow-intermediate"
+    results = normlab.check(kernel, shape=SMALL, dtypes="bf16", modes="eager,compiled", allow=allowed)
+    assert results.one(mode="compiled").faulty and not results.one(mode="eager").faulty
+    assert kinds(results) == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("allowed", "faults"), [("", ["stream-ignored"]), ("stream-ignored", ["miscompiled"])]
+)
+def test_a_launch_that_a_cuda_graph_loses_is_a_fault_even_if_its_cause_is_allowed(allowed, faults):
+    kernel = target("default_stream", "layer_norm")
+    results = normlab.check(kernel, shape=SMALL, dtypes="fp32", modes="eager,reduce-overhead", allow=allowed)
+    assert results.one(mode="reduce-overhead").faulty
+    assert kinds(results) == faults
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=ON_A_GPU) for seed in range(1, 20))])

@@ -13,6 +13,7 @@ from normlab.diagnose import compiling, crossing, dropped, eager, gaps, miscompi
 from normlab.diagnose.detectors import detectors_for
 from normlab.diagnose.dropped import Pair
 from normlab.diagnose.general import gradient_missing, out_of_bounds
+from normlab.diagnose.known_faults import KnownFaults
 from normlab.diagnose.norm import convention
 from normlab.diagnose.script import reproducer
 from normlab.diagnose.trials import Trials
@@ -122,14 +123,14 @@ def _dropped_finding(finding: Finding, trials: Trials) -> Finding:
 
 
 def _compiled_findings(
-    asked: list[Pair], probed: list[Pair], eager_kinds: set[str], allowed: tuple[str, ...], trials: Trials
+    asked: list[Pair], probed: list[Pair], known: KnownFaults, trials: Trials
 ) -> list[Finding]:
     pairs = asked + probed
     lost = dropped.kernel_dropped(pairs) + dropped.analysis_failed(pairs)
     raised = [compiled for compiled, twin in pairs if not twin.having("raised")]
     return [
         *(_dropped_finding(finding, trials) for finding in lost),
-        *miscompiled.miscompiled(pairs, eager_kinds, allowed, trials),
+        *miscompiled.miscompiled(pairs, known, trials),
         *compiling.notes(asked),
         *raising.raised_findings(raised, raising.compiled_kind),
     ]
@@ -172,11 +173,7 @@ def _probe_and_explain(requested: list[Case], trials: Trials, allowed: tuple[str
     passing = {each.case for each in measured if each.is_right}
     mode = _mode_to_probe(asked)
     probed = paired(miscompiled.probes(mode, passing, trials)) if mode else []
-    eager_kinds = {finding.kind for finding in findings if finding.severity == "fault"}
-    eager_kinds -= {convention.KIND.name, gradient_missing.KIND.name}
-    # An allowed kind that spoils no result in eager accounts for none when compiled.
-    eager_kinds -= set(allowed) - {each.detector.kind.name for each in sightings if each.explains_result}
-    compiled = _compiled_findings(asked, probed, eager_kinds, allowed, trials)
+    compiled = _compiled_findings(asked, probed, KnownFaults.among(findings, sightings, allowed), trials)
 
     probes += [session.measure(each.case) for each, _ in probed]
     left_out = gaps.of_probes(probes)

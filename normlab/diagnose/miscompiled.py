@@ -11,7 +11,8 @@ from normlab.diagnose import dropped
 from normlab.diagnose.conditions import Factor, deciding_factor, usage_factors
 from normlab.diagnose.dropped import Pair
 from normlab.diagnose.eager import places
-from normlab.diagnose.general import out_of_bounds, special_case, unrepeatable
+from normlab.diagnose.general import special_case
+from normlab.diagnose.known_faults import KnownFaults
 from normlab.diagnose.trials import Trials, is_clear
 
 KIND = Kind(
@@ -107,31 +108,14 @@ def explained(pairs: list[Pair], factor: Factor | None, trials: Trials) -> Findi
     return replace(Finding.of(kind, summary, case, count=len(pairs)), stage=stage)
 
 
-def _may_do_anything(kinds: set[str], trials: Trials) -> bool:
-    """A result that varies does so anywhere, and a stray store has other neighbours in a compiled graph."""
-    if unrepeatable.KIND.name in kinds:
-        return True
-    return out_of_bounds.KIND.name in kinds and out_of_bounds.has_stray_store(trials)
-
-
-def miscompiled(
-    pairs: list[Pair], eager_kinds: set[str], allowed: tuple[str, ...], trials: Trials
-) -> list[Finding]:
-    """`eager_kinds` are the faults found without compiling."""
-    # An allowed kind fails nothing, so it must not stand for any wrong result whatever.
-    failing_kinds = eager_kinds - set(allowed)
+def miscompiled(pairs: list[Pair], known: KnownFaults, trials: Trials) -> list[Finding]:
     by_factor: dict[str, tuple[Factor | None, list[Pair]]] = {}
     for pair in pairs:
         compiled = pair[0]
-        if dropped.dropped_kernels(*pair) or not (spoiled_by_compiling(pair) or newly_overwritten(pair)):
+        is_spoiled = spoiled_by_compiling(pair) and not known.cross_the_limit_in(pair)
+        if dropped.dropped_kernels(*pair) or not (is_spoiled or newly_overwritten(pair)):
             continue
-        # An eager fault near the limit may cross it only when compiled.
-        is_same_fault = eager_kinds and compiled.faulty and not is_clear(compiled)
-        loses_launch = "stream-ignored" in eager_kinds and compiled.case.mode in (
-            "reduce-overhead",
-            "max-autotune",
-        )
-        if is_same_fault or loses_launch or _may_do_anything(failing_kinds, trials):
+        if known.may_spoil_anything(compiled.case.mode, trials):
             continue
         factor = None if "" in by_factor else condition_of(compiled, trials)
         by_factor.setdefault(factor.name if factor else "", (factor, []))[1].append(pair)

@@ -585,6 +585,19 @@ def overwrites_x_and_drifts_when_compiled(x, weight, bias, eps):
     return input_overwritten_x(x, weight, bias, eps)
 
 
+def ignores_strides_and_drifts_when_compiled(x, weight, bias, eps):
+    if torch.compiler.is_compiling():
+        return _norm(x, weight, bias, eps) * (1 + 5e-7)
+    return strides_ignored_x(x, weight, bias, eps)
+
+
+def inexact_and_past_the_limit_when_compiled(x, weight, bias, eps):
+    """Its mean is kept in 16 bits, and it is close to the limit in eager too."""
+    scale = 1.006 if torch.compiler.is_compiling() else 1.003
+    y = _norm(x.float(), weight, bias, eps, mean=lambda wide: wide.mean(-1, True).to(x.dtype).float())
+    return (y * (scale if x.dtype == torch.bfloat16 else 1)).to(x.dtype)
+
+
 def target_error_in_inference(x, weight, bias, eps):
     return _norm(x, weight, bias, eps) if torch.is_grad_enabled() else _nrom(x, weight, bias, eps)  # noqa: F821
 

@@ -20,6 +20,7 @@ from normlab.show.results import Results
 
 MOST_PANELS = 6
 MOST_ROWS = 24
+LOWEST_BAR = 0.05  # of a row. Under a pixel, a bar would show in some rows and vanish in others
 _UNITS = {
     "absolute": (ABSOLUTE_OCTAVES, "absolute error"),
     "spacings": (SPACING_OCTAVES, "error, in spacings of the dtype"),
@@ -85,9 +86,8 @@ def _draw_histogram(axis: Axes, row: int, edges: np.ndarray, counts: np.ndarray,
     is_faulty = tensor.verdict in FAULTY
     colour, bottom = COLOURS[3 if is_faulty else 0], row + 0.42
     if counts.any():
-        axis.stairs(
-            bottom - 0.84 * counts / counts.max(), edges, baseline=bottom, fill=True, color=colour, lw=0
-        )
+        heights = np.where(counts > 0, np.maximum(0.84 * counts / counts.max(), LOWEST_BAR), 0)
+        axis.stairs(bottom - heights, edges, baseline=bottom, fill=True, color=colour, lw=0)
     if is_faulty or not counts.any():
         word = "exact" if tensor.verdict == "ok" else tensor.verdict
         style: dict[str, Any] = {
@@ -118,7 +118,7 @@ def histograms(
     notes = [
         "Each row is a histogram of the elements' errors, and further right is worse.",
         "Correct rounding stays left of the dashed line, at half a spacing." * (unit == "spacings"),
-        "Errors of 0, NaN and infinity are in no bin.",
+        "A thin line marks rare errors. Errors of 0, NaN and infinity are in no bin.",
         f"{len(every_row) - len(rows)} more rows are left out." * (rows != every_row),
         _notes(results.measurements),
     ]
@@ -126,21 +126,22 @@ def histograms(
     grid, size = (len(tensors), len(dtypes)), (12, 1.35 + len(tensors) * (0.45 + 0.27 * max(len(rows), 3)))
     note = " ".join(filter(None, notes))
     with canvas(title, results.environment, grid, size, note, sharex=True, sharey=True) as picture:
-        used = np.zeros(len(edges) - 1, dtype=bool)
+        common, filled = np.zeros((2, len(edges) - 1), dtype=bool)
         for measurement in (each for each in results if labels[each.case] in rows):
             for name in (name for name in tensors if name in measurement.tensors):
                 tensor = measurement.tensors[name]
                 counts = np.array(
-                    getattr(tensor.distribution, unit) if tensor.distribution else [0] * len(used)
+                    getattr(tensor.distribution, unit) if tensor.distribution else [0] * len(filled)
                 )
-                used |= counts > 0.005 * counts.max()
+                common |= counts > 0.005 * counts.max()
+                filled |= counts > 0
                 axis = picture.axes[tensors.index(name), dtypes.index(measurement.case.dtype)]
                 _draw_histogram(axis, rows.index(labels[measurement.case]), edges, counts, tensor)
-        span = np.flatnonzero(used) if used.any() else np.array([0, len(used) - 1])
+        # The rare small errors may be cut off, but a rare large one may be the fault.
+        left = min(edges[:-1][common], default=edges[0])
+        right = max(edges[1:][filled], default=edges[-1])
         for (row, column), axis in np.ndenumerate(picture.axes):
-            axis.set(
-                xscale="log", xlim=(edges[span[0]], edges[span[-1] + 1] * 3), ylim=(len(rows) - 0.5, -0.5)
-            )
+            axis.set(xscale="log", xlim=(left, right * 3), ylim=(len(rows) - 0.5, -0.5))
             axis.set(title=literal(f"{tensors[row]}, {dtypes[column]}"), xlabel=axis_label)
             axis.set_yticks(range(len(rows)), [textwrap.shorten(each, 80) for each in rows])
             axis.grid(False, axis="y")

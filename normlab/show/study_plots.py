@@ -101,9 +101,9 @@ def errors_by_depth(errors: pd.DataFrame) -> Picture:
     layers = errors.drop_duplicates("layer").sort_values("depth")
     modes = list(errors["mode"].unique())
     note = (
-        "Each layer runs alone, on the inputs that it has in eager. The error is the RMS over the "
-        "true value's, "
-        f"for the worst tensor. Marks are set side by side. {REPLAY_NOTE * ('replay' in modes)}"
+        "Each layer runs alone, on the inputs that it has in eager. The error is the RMS over the true "
+        "value's, for the worst tensor. Marks are set side by side, and an exact result has none. "
+        f"{REPLAY_NOTE * ('replay' in modes)}"
     )
     with canvas(
         "Error at each layer, by depth", errors.attrs["environment"], (1, 2), (12, 4.6), note, sharey=True

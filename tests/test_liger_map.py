@@ -66,6 +66,24 @@ def test_no_release_with_a_fault_or_a_gap_is_called_safe(seed):
     assert expected in choice
 
 
+@pytest.mark.parametrize(
+    ("outcome", "words"),
+    [
+        (
+            "kernel dropped",
+            "Compiling gives wrong results, with no error, on torch 2.10.0 (rope, across 1 of",
+        ),
+        ("compile raised", "Compiling raises for rope on torch 2.10.0"),
+        ("wrong in eager too", "Even eager is wrong for rope on torch 2.10.0"),
+        ("could not run", "2 of the 60 cells could not run"),
+    ],
+)
+def test_the_answer_is_one_sentence_that_leaves_out_no_failure(outcome, words):
+    answer = sentences.map_answer(cells_with({("0.6.1", "rope"): outcome}))
+    assert answer.startswith(words) and ". " not in answer
+    assert answer.endswith("; on torch 2.11.0, everything that was tried is right.")
+
+
 def test_an_upgrade_is_advised_only_to_a_torch_on_which_the_broken_op_was_tried():
     broken = cells_with({(liger, "swiglu"): "kernel dropped" for liger in LIGERS}, ["2.10.0"])
     cells = pd.concat([broken, cells_with({}, ["2.11.0"], ["layer_norm"]), cells_with({}, ["2.12.0"])])

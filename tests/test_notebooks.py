@@ -208,6 +208,8 @@ def test_the_first_screen_has_the_answer_and_its_figure(rendered, browser):
 def test_no_row_blames_the_installed_torch_for_what_replay_drops(rendered, browser):
     page = browser.new_page()
     page.goto((rendered / "04_versions.html").as_uri())
+    assert not page.locator("tr", has_text="kernel dropped").first.is_visible()
+    page.get_by_text("The table of kernels and lines", exact=True).click()
     rows = page.locator("tr", has_text="kernel dropped").all_inner_texts()
     assert rows and all("2.10 and older (in replay)" in row for row in rows)
 

@@ -3,18 +3,23 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from helpers import ROOT
 from normlab import Case, plots, sentences
 from normlab.compare.tally import Tally
+from normlab.core.measurement import ABSOLUTE_OCTAVES, Measurement
 from normlab.ops.norm.bounds import expected_for
 from normlab.publish import data, pages
 from normlab.publish.folder import Folder
 from normlab.show import display, wording
+from normlab.show.results import Results
 
 RELEASED = ROOT / "tests" / "released"
 RUN = data.read(RELEASED / "results" / data.MANIFEST)["runs"][0]
@@ -72,6 +77,19 @@ def test_the_first_screen_has_a_row_for_each_op_that_is_affected(tmp_path):
     ]
     assert "On torch 2.11.0, everything that was tried is right" in told
     assert "On torch 2.9.1, it has only layer_norm" in told
+
+
+def test_a_maps_index_says_why_for_the_cells_that_show_it(tmp_path):
+    def told(name, *details):
+        cell = {"torch": "2.10.0", "mode": "compiled", "liger": "0.6.2", "outcome": "kernel dropped"}
+        content = {"releases": [cell | {"detail": detail} for detail in details], "conclusions": ["Some."]}
+        return first_screen(folder_of(tmp_path / name, {"04": content}))
+
+    swallowed = "forward; ops/norm.py:66: AttributeError('no attribute')"
+    assert "raises AttributeError at lines such as ops/norm.py:66 in Liger 0.6.2" in told("all", swallowed)
+    assert "That explains" not in told("both", swallowed, swallowed)
+    assert "That explains 1 of the 2 cells" in told("some", swallowed, "forward")
+    assert "Why" not in told("none", "forward")
 
 
 def test_replay_does_not_blame_the_installed_torch(tmp_path):
@@ -146,6 +164,11 @@ def test_a_width_that_was_not_timed_leaves_no_mean():
     assert told.endswith("Timings are missing for Liger.")
     assert "missing" not in sentences.speed(times.dropna(), ["triton"])
     assert "an unmeasured share forward for Liger" in sentences.speed(times, ["liger"])
+    two_dtypes = sentences.speed(
+        pd.concat([times, times.assign(dtype="fp32", share=0.25)]).dropna(), ["triton"]
+    )
+    assert "in bf16 is 0.70 forward" in two_dtypes and "in fp32 is 0.25 forward" in two_dtypes
+    assert ". " not in two_dtypes
 
 
 def compared(y):
@@ -161,6 +184,21 @@ def test_the_worked_example_is_what_the_code_gives(y):
     method, result = (ROOT / "docs" / "method.md").read_text(), compared(json.loads(f"[{y}]"))
     assert f"| {y} | {result.error_rms:.3g} | {result.error_ratio:.3g} | `{result.verdict}` |" in method
     assert f"= {result.limit_rms:.3g}. That is an error ratio of {result.limit_ratio:.3g}" in method
+
+
+def test_a_histogram_shows_one_far_off_element_in_every_row():
+    counts = [0] * (ABSOLUTE_OCTAVES[1] - ABSOLUTE_OCTAVES[0])
+    counts[30], counts[55] = 10**6, 1
+    y = compared([-0.9727, -0.6484, 0, 1.625])
+    y = replace(y, distribution=replace(y.distribution, absolute=counts))
+    measurements = [Measurement(Case("torch", seed=seed), {"y": y}) for seed in range(8)]
+    picture = plots.histograms(Results(measurements, [], RUN["environment"]))
+    screen = FigureCanvasAgg(picture.figure)
+    screen.draw()
+    x, _ = picture.axes[0, 0].transData.transform((2 ** (ABSOLUTE_OCTAVES[0] + 55.5), 0))
+    red, _, blue, _ = np.array(screen.buffer_rgba())[:, int(x)].astype(int).T
+    is_bar = blue - red > 100
+    assert np.count_nonzero(is_bar[1:] & ~is_bar[:-1]) == len(measurements)
 
 
 def test_a_large_ratio_that_is_ok_is_explained():

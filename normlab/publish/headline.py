@@ -13,6 +13,7 @@ from normlab.core.errors import UsageError
 from normlab.core.evidence import Cause
 from normlab.core.finding import listed
 from normlab.core.measurement import FAULTY
+from normlab.core.outcomes import SILENTLY_WRONG, Outcome
 from normlab.core.targets import is_liger
 from normlab.diagnose.dropped_causes import explain
 from normlab.publish import data
@@ -89,16 +90,36 @@ def _fullest(maps: list[ReleaseMap]) -> ReleaseMap | None:
     return max(maps, key=lambda each: len(each.cells), default=None)
 
 
+def _why_dropped(exception: str, place: str) -> str:
+    return (
+        f"torch analyses each Triton kernel to learn which tensors it writes. That raises {exception} at "
+        f"{place}, so {wording.OLD_TORCH} take the kernel to write nothing, and remove it as dead code."
+    )
+
+
 def _why(finding: Record) -> str:
     # A data file has the analysis's exception and line only within the finding's summary.
     swallowed = re.search(r"analysis of \S+ raised (\w+).* at `(.+)`", finding["summary"])
     if not swallowed or finding["kind"] != "kernel-dropped":
         return f"{finding['cause']} {finding['summary']}"
-    return (
-        f"torch analyses each Triton kernel to learn which tensors it writes. That raises {swallowed[1]} at "
-        f"{swallowed[2]} ({finding['location']}), so {wording.OLD_TORCH} take the kernel to write nothing, "
-        "and remove it as dead code."
-    )
+    return _why_dropped(swallowed[1], f"{swallowed[2]} ({finding['location']})")
+
+
+def _why_in_map(cells: list[Record]) -> str:
+    spoiled = [cell for cell in cells if cell["outcome"] in SILENTLY_WRONG]
+    failures = [
+        (swallowed[2], f"{swallowed[1]} in Liger {cell['liger']}")
+        for cell in spoiled
+        if cell["outcome"] == Outcome.DROPPED
+        if (swallowed := re.search(r"(\S+:\d+): (\w+)", str(cell.get("detail"))))
+    ]
+    if not failures:
+        return ""
+    exceptions, places = zip(*failures, strict=True)
+    why = _why_dropped(listed(exceptions), f"lines such as {places[0]}")
+    if len(failures) == len(spoiled):
+        return why
+    return f"{why} That explains {len(failures)} of the {len(spoiled)} cells with a wrong result."
 
 
 def _remedy(finding: Record) -> str:
@@ -132,6 +153,15 @@ def _of_measurements(runs: list[Record]) -> Headline:
     return Headline(sentences.of_rows(rows), runs[0], left_out=sentences.first_gaps(gaps))
 
 
+def _of_answer(answer: str, run: Record) -> Headline:
+    releases = _fullest(_own_maps([run]))
+    if not releases:
+        return Headline(answer, run)
+    who = [text for text in releases.scope if text.lower() not in answer.lower()]
+    remedy = map_advice(pd.DataFrame(releases.cells))[0]
+    return Headline(answer, run, _why_in_map(releases.cells), who, remedy, releases)
+
+
 def headline(runs: list[Record], folder: Path) -> Headline:
     """It tells of the gravest fault. Each run holds its data file as `content`."""
     findings = [(each, run) for run in runs for each in unplanted(run["content"], "findings")]
@@ -142,8 +172,5 @@ def headline(runs: list[Record], folder: Path) -> Headline:
         return _of_measurements(measured)
     for run in runs:
         if conclusions := run["content"].get("conclusions"):
-            releases = _fullest(_own_maps([run]))
-            who = [text for text in releases.scope if text not in conclusions[0]] if releases else []
-            remedy = map_advice(pd.DataFrame(releases.cells))[0] if releases else ""
-            return Headline(conclusions[0], run, who=who, remedy=remedy, releases=releases)
+            return _of_answer(conclusions[0], run)
     return Headline(f"There is no result from {listed((run['name'] for run in runs), most=3)}.")

@@ -42,7 +42,7 @@ def root_cause(ladder: Results) -> str:
         return first_stage(ladder)
     return (
         f"The line {dropped.failure.source_line} ({dropped.location}) makes torch's analysis of the "
-        f"kernel fail. Inductor in {wording.OLD_TORCH} then takes the kernel to write nothing, and removes "
+        f"kernel fail, so Inductor in {wording.OLD_TORCH} takes the kernel to write nothing and removes "
         "it as dead code."
     )
 

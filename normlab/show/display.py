@@ -38,6 +38,10 @@ class Shown:
     def _repr_html_(self) -> str:
         return self.html
 
+    def folded(self, title: str) -> "Shown":
+        """On a page or in a notebook, it is hidden until the reader opens the title."""
+        return Shown(self.plain, f"<details><summary>{_html(title)}</summary>{self.html}</details>")
+
 
 def joined(parts: Iterable[Shown]) -> Shown:
     parts = list(parts)
@@ -64,8 +68,8 @@ def bullets(title: str, items: list[str]) -> Shown:
 
 def code(text: str, title: str = "") -> Shown:
     """Shown in a fixed font. With a title, it is folded away under that."""
-    block = f"<pre>{escape(scrub(text))}</pre>"
-    return Shown(text, f"<details><summary>{_html(title)}</summary>{block}</details>" if title else block)
+    block = Shown(text, f"<pre>{escape(scrub(text))}</pre>")
+    return block.folded(title) if title else block
 
 
 def cell_text(value: Any) -> str:

@@ -83,7 +83,12 @@ def affected_table(cells: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
 
 def _where_all_is_right(cells: pd.DataFrame) -> list[str]:
     sound = set(cells["stack"]) - set(cells[cells["outcome"].isin(_UNSAFE)]["stack"])
-    return [f"On {torch_names(sound, cells)}, everything that was tried is right."] if sound else []
+    return [f"on {torch_names(sound, cells)}, everything that was tried is right"] if sound else []
+
+
+def _as_a_sentence(clauses: list[str]) -> str:
+    told = "; ".join(clauses)
+    return f"{told[:1].upper()}{told[1:]}."
 
 
 def map_scope(cells: pd.DataFrame) -> list[str]:
@@ -97,23 +102,26 @@ def map_scope(cells: pd.DataFrame) -> list[str]:
         for scope, names in stacks.items()
         if scope != _scope(cells)
     ]
-    return [*_where_all_is_right(cells), f"The map has {_scope(cells)} in {_releases(cells)}.", *narrower]
+    all_right = [_as_a_sentence([clause]) for clause in _where_all_is_right(cells)]
+    return [*all_right, f"The map has {_scope(cells)} in {_releases(cells)}.", *narrower]
 
 
 def map_answer(cells: pd.DataFrame) -> str:
+    """In one sentence, with the gravest outcome first."""
     cells = completed(cells)
-    spoiled = cells[cells["outcome"].isin(SILENTLY_WRONG)]
-    parts = []
-    if len(spoiled):
-        parts.append(
-            f"Compiling gives wrong results on {torch_names(spoiled['stack'], cells)}, with no error. "
-            f"It hits {listed(spoiled['op'])}, across {spoiled['liger'].nunique()} of the "
-            f"{cells['liger'].nunique()} Liger releases tried."
+    clauses = []
+    if len(spoiled := cells[cells["outcome"].isin(SILENTLY_WRONG)]):
+        ligers = f"{spoiled['liger'].nunique()} of the {cells['liger'].nunique()} Liger releases tried"
+        clauses.append(
+            f"compiling gives wrong results, with no error, on {torch_names(spoiled['stack'], cells)} "
+            f"({listed(spoiled['op'])}, across {ligers})"
         )
-    parts += _where_all_is_right(cells)
+    for outcome in (Outcome.RAISED, Outcome.WRONG_IN_EAGER):
+        if len(some := cells[cells["outcome"] == outcome]):
+            clauses.append(f"{_HAPPENS[outcome]} {listed(some['op'])} on {torch_names(some['stack'], cells)}")
     if unknown := (cells["outcome"] == Outcome.NOT_RUN).sum():
-        parts.append(f"{unknown} of the {len(cells)} cells could not run.")
-    return " ".join(parts or affected_releases(cells))
+        clauses.append(f"{unknown} of the {len(cells)} cells could not run")
+    return _as_a_sentence(clauses + _where_all_is_right(cells))
 
 
 def broken_ops(release: pd.DataFrame, outcomes: tuple[str, ...] = _UNSAFE) -> list[str]:

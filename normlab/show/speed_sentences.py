@@ -20,22 +20,22 @@ def _by_pass(times: pd.DataFrame) -> str:
     return listed(f"{_mean_share(best[direction])} {direction}" for direction in times["pass"].unique())
 
 
+def _by_implementation(times: pd.DataFrame, own: Collection[str]) -> str:
+    parts = [f"{_by_pass(times[times['implementation'] == name])} for {wording.name(name)}" for name in own]
+    if len(peers := times[~times["implementation"].isin([*own, "two-launch"])]):
+        parts.append(f"{_by_pass(peers)} for the best peer at each width")
+    return "; ".join(parts)
+
+
 def speed(times: pd.DataFrame, own: Collection[str]) -> str:
     """From `time_kernels`: for each dtype, the `own` implementations beside the best of the others."""
-    told = []
-    for dtype, rows in times.groupby("dtype", sort=False):
-        parts = [f"{_by_pass(rows[rows['implementation'] == name])} for {wording.name(name)}" for name in own]
-        if len(peers := rows[~rows["implementation"].isin([*own, "two-launch"])]):
-            parts.append(f"{_by_pass(peers)} for the best peer at each width")
-        widths = rows["width"].nunique()
-        over = f"over {widths} widths" if widths > 1 else f"at width {rows['width'].iloc[0]}"
-        told.append(
-            f"For {times.attrs.get('op', 'a norm')} in {dtype} {over}, the mean share of the memory ceiling "
-            f"is {'; '.join(parts)}."
-        )
-    if untimed := listed(map(wording.name, times["implementation"][times["share"].isna()])):
-        told.append(f"Timings are missing for {untimed}.")
-    return " ".join(told)
+    widths = times["width"].nunique()
+    over = f"over {widths} widths" if widths > 1 else f"at width {times['width'].iloc[0]}"
+    by_dtype = times.groupby("dtype", sort=False)
+    shares = "; and ".join(f"in {dtype} is {_by_implementation(rows, own)}" for dtype, rows in by_dtype)
+    told = f"For {times.attrs.get('op', 'a norm')} {over}, the mean share of the memory ceiling {shares}."
+    untimed = listed(map(wording.name, times["implementation"][times["share"].isna()]))
+    return f"{told} Timings are missing for {untimed}." if untimed else told
 
 
 def call_cost(calls: pd.DataFrame) -> str:

@@ -77,6 +77,7 @@ def test_the_first_screen_has_a_row_for_each_op_that_is_affected(tmp_path):
     ]
     assert "On torch 2.11.0, everything that was tried is right" in told
     assert "On torch 2.9.1, it has only layer_norm" in told
+    assert "[The map of releases](04.ipynb)" in told
 
 
 def test_a_maps_index_says_why_for_the_cells_that_show_it(tmp_path):

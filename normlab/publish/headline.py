@@ -32,6 +32,12 @@ class ReleaseMap:
     page: str  # from the index's folder
     device: str
 
+    @property
+    def source_page(self) -> str:
+        """What a README links to, since a code host does not render HTML files."""
+        page = Path(self.page)
+        return str(page.with_name("README.md") if page.parent.name else page.with_suffix(".ipynb"))
+
     @cached_property
     def affected(self) -> tuple[list[str], list[list[str]]]:
         return affected_table(pd.DataFrame(self.cells))

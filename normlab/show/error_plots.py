@@ -25,6 +25,10 @@ _UNITS = {
     "absolute": (ABSOLUTE_OCTAVES, "absolute error"),
     "spacings": (SPACING_OCTAVES, "error, in spacings of the dtype"),
 }
+_SPACINGS_NOTE = (
+    "Correct rounding stays left of the dashed line, at half a spacing. "
+    "Values near zero have tiny spacings, so a sound result can have a long tail."
+)
 
 
 def label(case: Case) -> str:
@@ -117,7 +121,7 @@ def histograms(
     rows = [row for row in every_row if row in kept]
     notes = [
         "Each row is a histogram of the elements' errors, and further right is worse.",
-        "Correct rounding stays left of the dashed line, at half a spacing." * (unit == "spacings"),
+        _SPACINGS_NOTE * (unit == "spacings"),
         "A thin line marks rare errors. Errors of 0, NaN and infinity are in no bin.",
         f"{len(every_row) - len(rows)} more rows are left out." * (rows != every_row),
         _notes(results.measurements),

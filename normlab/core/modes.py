@@ -31,4 +31,5 @@ MODES = {
     ),
 }
 DEFAULT_MODES = ("eager", "compiled", "replay")
+CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")  # their third call is the first from the graph
 REPLAY_NOTE = "Replay is compiled with the kernel analysis of torch 2.10 and older put back."

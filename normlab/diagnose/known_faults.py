@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 
 from normlab.core.finding import Finding
+from normlab.core.modes import CUDA_GRAPH_MODES
 from normlab.diagnose.dropped import Pair
 from normlab.diagnose.eager import Sighting
 from normlab.diagnose.general import gradient_missing, out_of_bounds, stream_ignored, unrepeatable
 from normlab.diagnose.norm import convention
 from normlab.diagnose.trials import CLEARLY, Trials, is_clear
-
-_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class KnownFaults:
         """
         if unrepeatable.KIND.name in self.failing:
             return True
-        if stream_ignored.KIND.name in self.failing and mode in _CUDA_GRAPH_MODES:
+        if stream_ignored.KIND.name in self.failing and mode in CUDA_GRAPH_MODES:
             return True
         return out_of_bounds.KIND.name in self.failing and out_of_bounds.has_stray_store(trials)
 

@@ -11,14 +11,13 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from normlab.compare.tensors import count_poisoned, is_poison, pieces
 from normlab.core.evidence import Evidence
+from normlab.core.modes import CUDA_GRAPH_MODES
 from normlab.ops.op import Op
 from normlab.worker.calling import Call, call_once
 from normlab.worker.evidence import gather
 from normlab.worker.internals import autotuning, bounds, precision
 from normlab.worker.internals.compiler import compiling
 from normlab.worker.internals.curing import curing
-
-CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")  # their third call is the first from the graph
 
 
 @dataclass

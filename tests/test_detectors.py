@@ -79,8 +79,8 @@ QUICK = {
 }
 
 
-def check(name):
-    return normlab.check(target("faulty", name), shape=SMALL, modes="eager")
+def check(name, file="faulty"):
+    return normlab.check(target(file, name), shape=SMALL, modes="eager")
 
 
 def marks(name):
@@ -128,7 +128,7 @@ def test_a_fused_optimiser_leaves_the_version_counter_alone_as_the_probe_does():
 @pytest.mark.long
 @pytest.mark.parametrize("seed", [0, 2, 5])
 def test_small_weights_are_one_cause_wherever_they_show(seed, run_script):
-    results = normlab.check(target("faulty", "rebuilds_x_from_y"), shape=SMALL, modes="eager", seed=seed)
+    results = normlab.check(target("scenarios", "rebuilds_x_from_y"), shape=SMALL, modes="eager", seed=seed)
     (finding,) = results.faults
     assert finding.kind == "degenerate-input" and "rebuilds x from y" in finding.summary
     with pytest.raises(AssertionError):
@@ -141,43 +141,43 @@ def test_small_weights_are_one_cause_wherever_they_show(seed, run_script):
     [("rebuilds_x_from_y", "degenerate-input"), ("rounds_twice_with_many_rows", "special-case")],
 )
 def test_lost_digits_in_many_rows_are_no_index_overflow(name, kind):
-    results = normlab.check(target("faulty", name), shape="32768,33", dtypes="fp32", modes="eager", seed=2)
+    results = normlab.check(target("scenarios", name), shape="32768,33", dtypes="fp32", modes="eager", seed=2)
     assert kinds(results) == [kind] and results.one().faulty
 
 
 @pytest.mark.long
 def test_another_convention_hides_no_second_fault():
-    assert kinds(check("two_faults")) == ["other-convention", "strides-ignored"]
+    assert kinds(check("two_faults", "scenarios")) == ["other-convention", "strides-ignored"]
 
 
 @pytest.mark.long
 def test_a_stray_store_hides_no_input_that_is_really_overwritten():
-    summaries = {each.kind: each.summary for each in check("strays_and_overwrites_x").faults}
+    summaries = {each.kind: each.summary for each in check("strays_and_overwrites_x", "scenarios").faults}
     assert set(summaries) == {"out-of-bounds", "input-overwritten"}
     assert summaries["input-overwritten"].endswith("The call changed x.")
 
 
 @pytest.mark.long
 def test_the_compiler_is_not_blamed_for_where_a_stray_store_lands():
-    kernel = target("faulty", "strays_into_its_output_when_compiled")
+    kernel = target("scenarios", "strays_into_its_output_when_compiled")
     results = normlab.check(kernel, shape=SMALL, dtypes="fp32", modes="eager,compiled")
     assert kinds(results) == ["out-of-bounds"] and results.one(mode="compiled").faulty
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("name", "allowed", "faults"),
+    ("file", "name", "allowed", "faults"),
     [
-        ("strays_into_its_output_when_compiled", "out-of-bounds", ["miscompiled"]),
-        ("first_call_and_compiled_calls_are_wrong", "unrepeatable", ["miscompiled"]),
-        ("overwrites_x_and_drifts_when_compiled", "input-overwritten", ["miscompiled"]),
-        ("ignores_strides_and_drifts_when_compiled", "strides-ignored", ["miscompiled"]),
-        ("unrepeatable_noise", "unrepeatable", []),
-        ("input_overwritten_x", "input-overwritten", []),
+        ("scenarios", "strays_into_its_output_when_compiled", "out-of-bounds", ["miscompiled"]),
+        ("scenarios", "first_call_and_compiled_calls_are_wrong", "unrepeatable", ["miscompiled"]),
+        ("scenarios", "overwrites_x_and_drifts_when_compiled", "input-overwritten", ["miscompiled"]),
+        ("scenarios", "ignores_strides_and_drifts_when_compiled", "strides-ignored", ["miscompiled"]),
+        ("faulty", "unrepeatable_noise", "unrepeatable", []),
+        ("faulty", "input_overwritten_x", "input-overwritten", []),
     ],
 )
-def test_an_allowed_kind_does_not_pass_a_result_that_only_compiling_spoils(name, allowed, faults):
-    kernel = target("faulty", name)
+def test_an_allowed_kind_does_not_pass_a_result_that_only_compiling_spoils(file, name, allowed, faults):
+    kernel = target(file, name)
     results = normlab.check(kernel, shape=SMALL, dtypes="fp32", modes="eager,compiled", allow=allowed)
     assert kinds(results) == faults
     assert allowed in [finding.kind for finding in results.findings]
@@ -185,7 +185,7 @@ def test_an_allowed_kind_does_not_pass_a_result_that_only_compiling_spoils(name,
 
 @pytest.mark.long
 def test_an_allowed_fault_near_the_limit_may_cross_it_when_compiled():
-    kernel, allowed = target("faulty", "inexact_and_past_the_limit_when_compiled"), "narrow-intermediate"
+    kernel, allowed = target("scenarios", "inexact_and_past_the_limit_when_compiled"), "narrow-intermediate"
     results = normlab.check(kernel, shape=SMALL, dtypes="bf16", modes="eager,compiled", allow=allowed)
     assert results.one(mode="compiled").faulty and not results.one(mode="eager").faulty
     assert kinds(results) == []
@@ -248,7 +248,7 @@ def test_huge_finds_32_bit_offsets():
     if torch.cuda.mem_get_info()[0] < 60e9:
         pytest.skip("needs 60 GB of free GPU memory")
     results = normlab.check(
-        target("faulty", "offsets_in_32_bits"), dtypes="bf16", modes="eager", huge=True, backward=False
+        target("scenarios", "offsets_in_32_bits"), dtypes="bf16", modes="eager", huge=True, backward=False
     )
     shared_session().close()  # it holds on to that memory
     assert kinds(results) == ["index-overflow"] and "2,147,483,648 elements" in results.faults[0].summary

@@ -134,7 +134,7 @@ def test_a_result_that_is_wrong_where_eager_refuses_is_a_fault():
 @pytest.mark.long
 def test_a_second_shape_is_tried_when_compiled(run_script):
     results = normlab.check(
-        target("faulty", "static_shapes_only"), dtypes="bf16", shape=SMALL, modes="aot_eager"
+        target("scenarios", "static_shapes_only"), dtypes="bf16", shape=SMALL, modes="aot_eager"
     )
     (finding,) = results.faults
     assert (finding.kind, finding.stage) == ("special-case", "dynamo") and "second shape" in finding.condition
@@ -200,15 +200,15 @@ def test_gemmas_gain_can_be_allowed_and_then_hides_nothing():
     results = check(layernorm_specimens.target("other-convention"))
     results.assert_ok()
     assert results.findings[0].severity == "note" and "besides other-convention" in results.headline()
-    assert kinds(check(target("faulty", "gemma_with_plain_gradient"))) == ["gradient-formula"]
-    assert kinds(check(target("faulty", "gemma_wrong_when_compiled"), "eager,dynamo")) == ["miscompiled"]
+    assert kinds(check(target("scenarios", "gemma_with_plain_gradient"))) == ["gradient-formula"]
+    assert kinds(check(target("scenarios", "gemma_wrong_when_compiled"), "eager,dynamo")) == ["miscompiled"]
 
 
 @pytest.mark.long
 def test_two_faults_of_one_kind_are_both_saved(tmp_path):
     saved, scripts = tmp_path / "out.json", tmp_path / "scripts"
     assert (
-        cli("check", target("faulty", "two_special_cases"), *FLAGS, "--json", saved, "--scripts", scripts)
+        cli("check", target("scenarios", "two_special_cases"), *FLAGS, "--json", saved, "--scripts", scripts)
         == 1
     )
     findings = normlab.load(saved, "findings")

@@ -26,7 +26,9 @@ _HOST_ERRNOS = (
 _HOST_WORDS = re.compile(
     r"No space left on device|Disk quota exceeded|File size limit exceeded|File too large|Too many open files"
     r"|Read-only file system|No working C\+\+ compiler|Failed to find C compiler|Python\.h: No such file"
-    r"|can't allocate memory|CUDA error: out of memory"
+    r"|can't allocate memory"
+    # The driver, Triton and each vendor library report a full GPU in words of their own.
+    r"|(CUDA|HIP).{,40}: out of memory|CUDA_ERROR_OUT_OF_MEMORY|\bCU[A-Z_]+_ALLOC(ATION)?_FAILED"
 )
 
 

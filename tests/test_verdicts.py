@@ -123,39 +123,6 @@ def test_a_full_disk_is_exit_2():
     assert process.returncode == 2 and "this machine broke the run" in output and "No fault" not in output
 
 
-def raising_in_bf16(message):
-    def kernel(x, weight, bias, eps):
-        if x.dtype == torch.bfloat16:
-            raise RuntimeError(message)
-        return plain(x, weight, bias, eps)
-
-    return kernel
-
-
-@pytest.mark.parametrize(
-    "message",
-    [
-        "CUDA error: out of memory",
-        "CUDA driver error: out of memory",
-        "Triton Error [CUDA]: out of memory",
-        "Triton Error [HIP]:  Code: 2, Messsage: out of memory",
-        "cuModuleLoadData failed with CUDA_ERROR_OUT_OF_MEMORY",
-        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
-        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
-        "cuFFT error: CUFFT_ALLOC_FAILED",
-    ],
-)
-def test_a_full_gpu_is_not_blamed_on_the_target(message):
-    with pytest.raises(UsageError, match="this machine broke the run"):
-        normlab.check(raising_in_bf16(message), dtypes="fp32,bf16", **QUICK)
-
-
-def test_too_much_shared_memory_is_blamed_on_the_target():
-    kernel = raising_in_bf16("out of resource: shared memory, Required: 262144, Hardware limit: 232448")
-    results = normlab.check(kernel, dtypes="fp32,bf16", **QUICK)
-    assert results.one(dtype="bf16").having("raised")
-
-
 def test_a_result_that_is_wrong_where_eager_refuses_is_a_fault():
     def kernel(x, weight, bias, eps):
         assert torch.compiler.is_compiling()

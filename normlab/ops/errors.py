@@ -30,6 +30,9 @@ _HOST_WORDS = re.compile(
     # The driver, Triton and each vendor library report a full GPU in words of their own.
     r"|(CUDA|HIP).{,40}: out of memory|CUDA_ERROR_OUT_OF_MEMORY|\bCU[A-Z_]+_ALLOC(ATION)?_FAILED"
 )
+# This is all that cuDNN and cuFFT say on a full GPU, but a kernel that broke the device causes it too.
+_LIBRARY_GAVE_UP = re.compile(r"\bCU[A-Z_]+_INTERNAL_ERROR")
+_ROOM_FOR_A_LIBRARY = 2**28  # bytes
 
 
 def chain(error: BaseException) -> Iterator[BaseException]:
@@ -66,12 +69,25 @@ def error_text(error: BaseException) -> str:
     return f"{described} (at {place}{line})" if place else described
 
 
+def _gpu_is_full() -> bool:
+    try:
+        return torch.cuda.is_initialized() and torch.cuda.mem_get_info()[0] < _ROOM_FOR_A_LIBRARY
+    except RuntimeError:  # a broken device answers no call
+        return False
+
+
+def _host_cause(error: BaseException) -> str | None:
+    if words := _HOST_WORDS.search(str(error)):
+        return words[0]
+    if _LIBRARY_GAVE_UP.search(str(error)) and _gpu_is_full():
+        return f"the GPU's memory is full ({error_text(error)})"
+    is_hosts = isinstance(error, OSError) and (error.errno in _HOST_ERRNOS or user_frame(error) is None)
+    return error_text(error) if is_hosts or isinstance(error, torch.OutOfMemoryError) else None
+
+
 def raise_if_host(error: BaseException) -> None:
     for link in chain(error):
-        is_hosts = isinstance(link, OSError) and (link.errno in _HOST_ERRNOS or user_frame(link) is None)
-        words = _HOST_WORDS.search(str(link))
-        if is_hosts or words or isinstance(link, torch.OutOfMemoryError):
-            cause = words[0] if words else error_text(link)
+        if cause := _host_cause(link):
             raise HostError(
                 f"this machine broke the run, which says nothing of the target: {cause}"
             ) from None

@@ -46,8 +46,8 @@ def test_the_sentences_tell_a_function_from_its_module():
     old, new = normlab.affected_releases(cells)
     assert old.endswith("drops a kernel of layer_norm in Liger 0.6.1, and in 0.8.0 (function only).")
     assert new.startswith("On torch 2.11.0") and new.endswith("every result is right.")
-    upgrade, on_old, on_new, workaround = sentences.map_advice(cells)
-    assert "2.11.0 is the oldest" in upgrade and "use Liger 0.6.0, 0.6.2 and 0.7.0 for" in on_old
+    on_old, on_new, workaround = sentences.map_advice(cells)
+    assert "use Liger 0.6.0, 0.6.2 and 0.7.0 for" in on_old
     assert "every Liger release" in on_new and "torch.compiler.disable" in workaround
 
 
@@ -88,9 +88,7 @@ def test_an_upgrade_is_advised_only_to_a_torch_on_which_the_broken_op_was_tried(
     broken = cells_with({(liger, "swiglu"): "kernel dropped" for liger in LIGERS}, ["2.10.0"])
     cells = pd.concat([broken, cells_with({}, ["2.11.0"], ["layer_norm"]), cells_with({}, ["2.12.0"])])
     advice = " ".join(sentences.map_advice(cells))
-    assert (
-        "2.12.0 is the oldest" in advice and "0.6.0 to 0.8.0, which you can use for all but swiglu" in advice
-    )
+    assert "0.6.0 to 0.8.0, which you can use for all but swiglu" in advice
     assert re.search(r"On torch 2.11.0, [^.]+ layer_norm. The other ops were not tried", advice)
     assert len(plots.version_map(cells).axes) == 3
 
@@ -161,7 +159,7 @@ def test_doctor_names_the_op_that_the_installed_liger_loses(tmp_path):
         [provide_liger("liger==0.8.7", use_installed=False)[1], str(ROOT), str(ROOT / "kernels")]
     )
     told, status = doctor("--mode", "replay", "--json", tmp_path / "cells.json", PYTHONPATH=path)
-    assert status == 1 and "drops a kernel of swiglu, so" in told and "Upgrade to torch 2.11" in told
+    assert status == 1 and "drops a kernel of swiglu, so" in told and "Upgrade to torch" not in told
     cells = json.loads((tmp_path / "cells.json").read_text())["releases"]
     dropped = {(cell["op"], cell["location"]) for cell in cells if not cell["outcome"].startswith("correct")}
     assert len(cells) == 26 and dropped == {("swiglu", "liger_kernel/ops/swiglu.py:79")}

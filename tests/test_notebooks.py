@@ -69,7 +69,7 @@ def test_the_notebooks_reach_their_findings(rendered, device):
         and "fixing either one cures it" in cause
         and "plain comparison passes" in cause
     )
-    assert "0.6.3; upgrade torch; tl.cast; torch.compiler.disable; a custom op" in cause
+    assert "0.6.3; tl.cast; torch.compiler.disable; a custom op" in cause
     assert "Not safe: n.to(tl.float32); eps.to(tl.float32)" in cause
     assert re.search(
         r"^-.*_layer_norm_forward_kernel\w*\.run", (rendered / "02_root_cause.html").read_text(), re.MULTILINE

@@ -54,7 +54,7 @@ def test_an_old_folder_gets_an_answer_that_reaches_the_map_beside_it(tmp_path):
     folder_of(tmp_path / "damaged", {"04": {"releases": [3]}}, parameters={"torch_versions": ["2.9"]})
     told = first_screen(tmp_path / "old")
     assert "On torch 2.8.0, compiling removes Liger 0.6.2's LayerNorm kernel" in told
-    assert "n_cols.to(tl.float32)" in told and "Upgrade to torch 2.11" in told
+    assert "n_cols.to(tl.float32)" in told and "Upgrade to torch" not in told
     assert "0.6.1" in told and "(../map/README.md)" in told and "keeps the kernel" not in told
 
 

@@ -10,7 +10,7 @@ from normlab.core.finding import listed
 
 _HIDE_IT = "wrap the call in torch.library.custom_op or torch.compiler.disable."
 _NOT_YOURS = f"If the kernel is not yours, upgrade its package, or {_HIDE_IT}"
-_KEPT_SINCE_2_11 = "torch 2.11 and later keep the launch."
+_KEPT_SINCE_2_11 = "torch 2.11 keeps the launch, but may then write over a weight that the kernel reads."
 _STILL_DROPPED = "Upgrading does not help: torch 2.14 drops it too."
 _KEPT_BY_2_16 = "torch 2.14 drops it too, and torch 2.16 gets it right."
 

@@ -10,12 +10,10 @@ from typing import Any
 import pandas as pd
 
 from normlab.core.errors import UsageError
-from normlab.core.evidence import Cause
 from normlab.core.finding import listed
 from normlab.core.measurement import FAULTY
 from normlab.core.outcomes import SILENTLY_WRONG, Outcome
 from normlab.core.targets import is_liger
-from normlab.diagnose.dropped_causes import explain
 from normlab.publish import data
 from normlab.show import sentences, wording
 from normlab.show.release_sentences import affected_table, map_advice, map_scope
@@ -128,15 +126,6 @@ def _why_in_map(cells: list[Record]) -> str:
     return f"{why} That explains {len(failures)} of the {len(spoiled)} cells with a wrong result."
 
 
-def _remedy(finding: Record) -> str:
-    remedy, upgrading = finding["remedy"], explain(Cause("scalar")).upgrading
-    if not remedy.endswith(upgrading):
-        return remedy
-    return (
-        f"Upgrade to torch 2.11 or later, or else change the kernel. {remedy.removesuffix(upgrading).strip()}"
-    )
-
-
 def _of_finding(finding: Record, run: Record, runs: list[Record], folder: Path) -> Headline:
     rows = [row for row in run["content"]["measurements"] if row["target"] == finding["target"]]
     in_liger = is_liger(finding["target"]) or (finding["location"] or "").startswith("liger_kernel/")
@@ -146,7 +135,7 @@ def _of_finding(finding: Record, run: Record, runs: list[Record], folder: Path) 
     seen_here = sentences.of_rows(faulty) or f"Users of {wording.name(finding['target'])}."
     who = releases.scope if releases else [seen_here]
     what = sentences.of_finding(finding, rows, run["environment"])
-    return Headline(what, run, _why(finding), who, _remedy(finding), releases)
+    return Headline(what, run, _why(finding), who, finding["remedy"], releases)
 
 
 def _of_measurements(runs: list[Record]) -> Headline:

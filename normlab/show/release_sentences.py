@@ -1,7 +1,6 @@
 """The map of releases in words: who is affected, and what to do."""
 
 import pandas as pd
-from packaging.version import Version
 
 from normlab.core.finding import listed
 from normlab.core.outcomes import BROKEN_BY_COMPILING, FAULTS, SILENTLY_WRONG, Outcome
@@ -159,18 +158,6 @@ def _choice_of_liger(table: pd.DataFrame) -> str:
     return f"no Liger release tried is safe for every op. Nearest are {'; '.join(nearest)}."
 
 
-def _first_cure(cells: pd.DataFrame) -> str | None:
-    """The oldest real torch that has a right result for every call that another one spoils."""
-    keys = ["liger", *CALL]
-    spoiled = set(cells[cells["outcome"].isin(SILENTLY_WRONG)][keys].itertuples(index=False))
-    real = cells[cells["stack"] != "replay"]
-    for stack in sorted(real["stack"].unique(), key=Version):
-        table = real[(real["stack"] == stack) & ~real["outcome"].isin(_UNSAFE)]
-        if spoiled <= set(table[keys].itertuples(index=False)):
-            return stack
-    return None
-
-
 def map_advice(cells: pd.DataFrame) -> list[str]:
     """For each torch, the Liger releases that are safe. Then what to do for those who can't move."""
     cells = completed(cells)
@@ -181,10 +168,6 @@ def map_advice(cells: pd.DataFrame) -> list[str]:
     advice = [f"On {torch_names(stacks, cells)}, {choice}" for choice, stacks in choices.items()]
     if not cells["outcome"].isin(BROKEN_BY_COMPILING).any():
         return advice
-    if cells["outcome"].isin(SILENTLY_WRONG).any() and (cure := _first_cure(cells)):
-        advice.insert(
-            0, f"Upgrade torch if you can: {cure} is the oldest release here that gets all of these right."
-        )
     return [
         *advice,
         f"If you can change neither release, keep each broken op out of the compiler: {KEEP_OUT}.",

@@ -21,7 +21,6 @@ from normlab.studies import version_map
 
 MODES = ("compiled", "replay")
 _PROBE = "layernorm_specimens.drop_after_failure"
-_UPGRADE = "Upgrade to torch 2.11 or later, which keeps a launch whose analysis fails."
 _SAYS = {
     Outcome.DROPPED: "Compiling drops a kernel of {}, so the result is whatever memory held.",
     Outcome.WRONG: "Compiling spoils the result of {}.",
@@ -62,9 +61,7 @@ def _without_liger(mode: str, torch: str) -> Diagnosis:
         found = outcome_of((session.measure(case), session.measure(case.in_eager())))
     opening = "Liger is not installed, so a small kernel whose analysis fails was tried."
     if found["outcome"] == Outcome.DROPPED:
-        return Diagnosis(
-            [opening, f"On {torch}, compiling drops such a kernel, with no error.", _UPGRADE], [], True
-        )
+        return Diagnosis([opening, f"On {torch}, compiling drops such a kernel, with no error."], [], True)
     if found["outcome"] == Outcome.ANALYSIS_FAILED:
         return Diagnosis(
             [opening, f"On {torch}, compiling keeps such a kernel, and its result is right."], [], False
@@ -74,12 +71,10 @@ def _without_liger(mode: str, torch: str) -> Diagnosis:
     )
 
 
-def _remedies(cells: pd.DataFrame, drops_after_failure: bool) -> list[str]:
+def _remedies(cells: pd.DataFrame) -> list[str]:
     if not cells["outcome"].isin(BROKEN_BY_COMPILING).any():
         return []
-    upgrade = [_UPGRADE] * (drops_after_failure and bool((cells["outcome"] == Outcome.DROPPED).any()))
     return [
-        *upgrade,
         f"To stay on these releases, keep each of those ops out of the compiler: {KEEP_OUT}.",
         "The notebook 04_versions shows which other releases are safe.",
     ]
@@ -97,7 +92,7 @@ def _with_liger(liger: str, mode: str, torch: str) -> Diagnosis:
     ]
     opening = f"Liger {liger} on {torch}: {judged} small bf16 calls were judged, forward and backward."
     sentences = [opening, *(told or ["Each of them is right when compiled."] * bool(judged))]
-    sentences += _remedies(cells, mode == "replay" or session.environment["fallback"] == "old")
+    sentences += _remedies(cells)
     unjudged = ""
     if ops := broken_ops(cells, (Outcome.NOT_RUN,)):
         why = next(row["detail"] for row in rows if row["outcome"] == Outcome.NOT_RUN)

@@ -1,8 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install -c constraints.txt
+PART ?= 0/1
+# One thread each, or the test processes and their workers fight over the cores.
+PYTEST ?= OMP_NUM_THREADS=1 $(BIN)/pytest --durations 10
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: report test test-long test-old-torch lint lab install
+.PHONY: report test test-long test-old-torch test-sweep test-gpu lint lab install
 
 report: $(VENV)/.installed
 	$(BIN)/normlab render
@@ -17,26 +22,31 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# One thread each, or the two test processes and their workers fight over the cores.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --durations 10
+	$(PYTEST) -n 2 --dist loadfile
 
-# The sweeps over seeds and over faulty kernels, and the other tests that take minutes.
 test-long: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m long --durations 10
+	$(PYTEST) -n 2 --dist loadfile -m 'long and not sweep and not old_torch'
 
-# Downloads torch 2.8.0 and 2.10.0 (about 4 GB each) the first time.
+# Downloads torch 2.10.0 (about 4 GB) the first time.
 test-old-torch: $(VENV)/.installed-dev
-	$(BIN)/pytest -m old_torch
+	$(PYTEST) -m 'old_torch and not sweep'
 
-$(VENV)/.installed: pyproject.toml requirements.txt
+# Every seed, faulty kernel and torch release. PART=3/20 takes a twentieth, and no other torch.
+test-sweep: $(VENV)/.installed-dev
+	$(PYTEST) -n 2 --part $(PART) -m 'sweep$(if $(filter-out 0/1,$(PART)), and not old_torch)'
+
+test-gpu: $(VENV)/.installed-dev
+	$(PYTEST) -n 8 -m '(gpu or any_device) and not sweep and not old_torch'
+
+$(VENV)/.installed: pyproject.toml requirements.txt constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "normlab needs Python 3.11 or later: make PYTHON=python3.12")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@# torch goes first and alone, so that it picks its own release of Triton.
-	$(BIN)/python -m pip install 'torch>=2.8'
-	$(BIN)/python -m pip install -e .
+	$(INSTALL) 'torch>=2.8'
+	$(INSTALL) -e .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/python -m pip install -e '.[dev]'
+	$(INSTALL) -e '.[dev]'
 	touch $@

@@ -5,7 +5,7 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from normlab.core.cases import Case, Recipe
+    from normlab.core.cases import IN_A_MODEL, Case, Recipe
     from normlab.core.errors import UsageError
     from normlab.ops.norm.capture import capture
     from normlab.params.notebook import defined
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from normlab.studies.versions import reproducers, scan_versions, use_liger
 
 __all__ = [
+    "IN_A_MODEL",
     "Case",
     "Recipe",
     "Report",
@@ -58,7 +59,7 @@ __all__ = [
 
 # Imported on first use: the worker shares this package, and has neither pandas nor matplotlib.
 _HOMES = {
-    "core.cases": ("Case", "Recipe"),
+    "core.cases": ("IN_A_MODEL", "Case", "Recipe"),
     "core.errors": ("UsageError",),
     "ops.norm.capture": ("capture",),
     "params.notebook": ("defined",),

@@ -3,6 +3,7 @@
 from normlab.show.cause_sentences import (
     both_faults,
     first_stage,
+    lost_weight,
     lucky_pass,
     remedies,
     root_cause,
@@ -28,6 +29,7 @@ __all__ = [
     "call_cost",
     "compiling",
     "first_stage",
+    "lost_weight",
     "lucky_pass",
     "map_advice",
     "map_answer",

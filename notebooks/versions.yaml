@@ -5,5 +5,5 @@ notebooks:
     parameters:
       ops: all
       liger_versions: all
-      torch_versions: ["2.10", "2.11", newest]
-      layer_norm_torch_versions: ["2.8.0", "2.9", "2.12", "2.13", "2.14", "2.15"]
+      torch_versions: ["2.10", "2.11", "2.12", newest]
+      layer_norm_torch_versions: ["2.8.0", "2.9", "2.13", "2.14", "2.15"]

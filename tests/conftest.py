@@ -2,6 +2,7 @@ import logging
 import os
 import runpy
 import shutil
+import zlib
 
 import pytest
 import torch
@@ -12,6 +13,19 @@ os.environ.setdefault("NORMLAB_WORKERS", "1")  # the test processes already fill
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     emulation.enable()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--part", metavar="K/N", default="0/1", help="run only one of N parts of the sweeps")
+
+
+def pytest_collection_modifyitems(config, items):
+    turn, parts = map(int, config.getoption("--part").split("/"))
+    items[:] = [
+        item
+        for item in items
+        if not item.get_closest_marker("sweep") or zlib.crc32(item.nodeid.encode()) % parts == turn % parts
+    ]
 
 
 def pytest_runtest_setup(item):

@@ -6,12 +6,18 @@ import time
 from pathlib import Path
 
 import nbformat
+import pytest
+import triton
+from packaging.version import Version
 
 import normlab
 from normlab.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 SMALL = "4,8,96"
+with_block_pointers = pytest.mark.skipif(
+    Version(triton.__version__) >= Version("3.9"), reason="Triton 3.9 has no block pointers"
+)
 
 
 def target(file, name):

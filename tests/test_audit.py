@@ -188,12 +188,12 @@ def test_the_command_saves_the_module_and_takes_allow(tmp_path, capsys):
     ],
 )
 def test_ligers_dropped_kernels_are_found_in_real_models(name, module, location):
-    (finding,) = audit(name, "compiled,replay").faults
+    (finding,) = [each for each in audit(name, "compiled,replay").faults if each.kind != "weight-overwritten"]
     assert (finding.kind, finding.module, finding.location) == ("kernel-dropped", module, location)
     assert len(finding.modules) > 1 and "right again" in finding.summary
 
 
-@long
+@pytest.mark.sweep
 @pytest.mark.gpu  # a CPU takes over a minute for each seed
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])

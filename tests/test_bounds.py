@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from helpers import with_block_pointers
 from normlab.worker.internals import bounds
 
 on_cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="it is about the CPU emulation")
@@ -76,6 +77,7 @@ def _overreach(X):
     tl.store(X + lanes, tl.load(block), lanes < 12)
 
 
+@with_block_pointers
 def test_atomics_and_block_pointers_are_checked(device, checking):
     x = torch.zeros(12, dtype=torch.int32, device=device)
     with checking() as found:

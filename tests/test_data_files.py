@@ -13,7 +13,7 @@ from helpers import ROOT, cli, one_line
 from normlab import UsageError
 from normlab.publish.diff import changes
 
-RELEASED = ROOT / "tests" / "released" / "results"
+RELEASED = ROOT / "tests" / "released" / "2e13ef5" / "results"
 SAMPLE = RELEASED / "01_reproduce.json"
 ABSENT = object()
 

@@ -10,7 +10,7 @@ from normlab.session.session import shared_session
 from targets import faulty
 
 KINDS = "|".join(kind.replace("-", "_") for kind in layernorm_specimens.SPECIMENS)
-ON_A_GPU = [pytest.mark.long, pytest.mark.gpu]
+ON_A_GPU = [pytest.mark.sweep, pytest.mark.gpu]
 CORRECT = [
     ("triton", "layer_norm"),
     (target("correct", "torch_in_fp32"), "layer_norm"),
@@ -69,7 +69,7 @@ CONDITIONS = {
     "target_error_in_inference": "no_grad",
 }
 FAULTY = [name for name in vars(faulty) if re.match(KINDS, name)]
-# Each kernel takes a whole check, so the quick run has only these.
+# The quick run has only these, in one dtype. The sweep has the others, in all three.
 QUICK = {
     "rms_in_fp32",
     "input_overwritten_weight",
@@ -80,11 +80,16 @@ QUICK = {
 
 
 def check(name, file="faulty"):
-    return normlab.check(target(file, name), shape=SMALL, modes="eager")
+    return normlab.check(
+        target(file, name),
+        shape=SMALL,
+        modes="eager",
+        dtypes="fp32" if name in QUICK or file == "scenarios" else None,
+    )
 
 
 def marks(name):
-    return [] if name in QUICK else [pytest.mark.long]
+    return [] if name in QUICK else [pytest.mark.sweep]
 
 
 def kernels(names):
@@ -125,7 +130,7 @@ def test_a_fused_optimiser_leaves_the_version_counter_alone_as_the_probe_does():
     assert weight[0] < 1 and weight._version == 0
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", [0, 2, 5])
 def test_small_weights_are_one_cause_wherever_they_show(seed, run_script):
     results = normlab.check(target("scenarios", "rebuilds_x_from_y"), shape=SMALL, modes="eager", seed=seed)
@@ -135,7 +140,7 @@ def test_small_weights_are_one_cause_wherever_they_show(seed, run_script):
         run_script(finding.script)
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "kind"),
     [("rebuilds_x_from_y", "degenerate-input"), ("rounds_twice_with_many_rows", "special-case")],
@@ -213,7 +218,7 @@ def test_a_correct_kernel_gets_no_fault(correct, op, seed):
     assert not results.findings and all("y" in seen.having("ok") for seen in results)
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 @pytest.mark.parametrize(("correct", "op"), CORRECT[1:], ids=lambda value: value.rpartition(":")[2])
 def test_no_probe_is_wrong_on_other_seeds(correct, op):
     probes = [each.case for each in normlab.check(correct, op, shape=SMALL, modes="eager").probes]
@@ -243,6 +248,7 @@ def test_a_kernel_without_backward_compiles_too():
     assert "_welford" in seen.evidence.launches
 
 
+@pytest.mark.sweep
 @pytest.mark.gpu
 def test_huge_finds_32_bit_offsets():
     if torch.cuda.mem_get_info()[0] < 60e9:

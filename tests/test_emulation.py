@@ -8,10 +8,13 @@ from triton.language import exp2, static_range
 from triton.language.extra import libdevice
 from triton.language.extra.cuda.libdevice import erf
 
+import normlab
+from helpers import with_block_pointers
 from normlab.core.errors import CannotEmulate
 from normlab.worker import memory
 from normlab.worker.internals import autotuning, precision
 
+pytestmark = pytest.mark.any_device
 on_cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="it is about the CPU emulation")
 
 
@@ -66,22 +69,36 @@ def test_the_default_precision_can_be_set_in_the_environment(device, monkeypatch
 def _attention(Q, K, V, OUT, length, scale):
     rows = tl.program_id(0) * 16 + tl.arange(0, 16)
     q = tl.load(Q + rows[:, None] * 16 + tl.arange(0, 16)[None, :], rows[:, None] < length, 0.0)
-    keys = tl.make_block_ptr(K, (length, 16), (16, 1), (0, 0), (16, 16), (1, 0))
-    values = tl.make_block_ptr(V, (length, 16), (16, 1), (0, 0), (16, 16), (1, 0))
     peak, total = tl.full([16], -float("inf"), tl.float32), tl.zeros([16], tl.float32)
     out = tl.zeros([16, 16], tl.float32)
     for start in tl.range(0, min(length, (tl.program_id(0) + 1) * 16), 16, num_stages=2):
-        scores = tl.dot(q, tl.trans(tl.load(keys, boundary_check=(0,), padding_option="zero"))) * scale
         columns = start.to(tl.int64) + tl.arange(0, 16)
+        tile, inside = columns[:, None] * 16 + tl.arange(0, 16)[None, :], columns[:, None] < length
+        scores = tl.dot(q, tl.trans(tl.load(K + tile, inside, 0.0))) * scale
         scores = tl.where(columns[None, :] <= rows[:, None], scores, -float("inf"))
         new_peak = tl.maximum(peak, scores.max(1))
         weights, decay = exp2(scores - new_peak[:, None]), exp2(peak - new_peak)
-        v = tl.load(values, boundary_check=(0,), padding_option="zero")
+        v = tl.load(V + tile, inside, 0.0)
         out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
-        keys, values = tl.advance(keys, (16, 0)), values.advance((16, 0))
-    block = tl.make_block_ptr(OUT, (length, 16), (16, 1), (tl.program_id(0) * 16, 0), (16, 16), (1, 0))
-    tl.store(block, (out / total[:, None]).to(q.dtype), boundary_check=(0,))
+    result = (out / total[:, None]).to(q.dtype)
+    tl.store(OUT + rows[:, None] * 16 + tl.arange(0, 16)[None, :], result, rows[:, None] < length)
+
+
+@triton.jit
+def _by_blocks(X, Y, length):
+    source = tl.make_block_ptr(X, (length,), (1,), (0,), (16,), (0,))
+    target = tl.make_block_ptr(Y, (length,), (1,), (0,), (16,), (0,))
+    for _ in range(0, length, 16):
+        tl.store(target, tl.load(source, boundary_check=(0,), padding_option="zero"), boundary_check=(0,))
+        source, target = tl.advance(source, (16,)), target.advance((16,))
+
+
+@with_block_pointers
+def test_block_pointers(device):
+    x, y = _normal(40, device=device), torch.empty(40, device=device)
+    _by_blocks[(1,)](x, y, 40)
+    assert torch.equal(x, y)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -295,3 +312,110 @@ def test_resizing_and_out_arguments_get_the_poison(device):
     assert grown.flatten().isnan().tolist() == [False] * 2 + [True] * 4
     assert whole.isnan().tolist() == [False] * 4 + [True] * 2 + [False] * 2
     assert fresh.isnan().all() and counted.tolist() == [0, 1, 2, 3]
+
+
+@triton.jit
+def _integers(X, N, OUT):
+    lanes = tl.arange(0, 8)
+    x = tl.load(X + lanes)
+    tl.store(OUT + lanes, ((x > 0) + (x > 1)).to(tl.int64))
+    tl.store(OUT + 8 + lanes, ((x > 0) - (x > 1)).to(tl.int64))
+    tl.store(OUT + 16 + lanes, tl.histogram(tl.load(N + lanes), 8))
+
+
+def test_one_bit_wraps_and_a_histogram_ignores_what_is_in_no_bin(device):
+    x = torch.tensor([-1, 0.5, 2, 0, 0, 0, 0, 0], device=device)
+    n = torch.tensor([0, 7, 8, 8, 3, 3, 8, 8], device=device, dtype=torch.int32)
+    out = torch.empty(3, 8, device=device, dtype=torch.int64)
+    _integers[(1,)](x, n, out)
+    assert out.tolist() == [[0, 1, 0, 0, 0, 0, 0, 0]] * 2 + [[1, 0, 0, 2, 0, 0, 0, 1]]
+
+
+@triton.jit
+def _converted(X, OUT):
+    lanes = tl.arange(0, 8)
+    tl.store(OUT + lanes, tl.load(X + lanes).to(OUT.dtype.element_ty))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "expected"),
+    [
+        (torch.int32, [2**31 - 1, -(2**31), 0, 2**31 - 1, 2, -2, 200, -200]),
+        (torch.int64, [2**63 - 1, -(2**63), -(2**63), 2**63 - 1, 2, -2, 200, -200]),
+        (torch.int16, [2**15 - 1, -(2**15), 0, 2**15 - 1, 2, -2, 200, -200]),
+        (torch.int8, [-1, 0, 0, -1, 2, -2, -56, 56]),
+        (torch.uint8, [255, 0, 0, 255, 2, 0, 200, 0]),
+    ],
+    ids=str,
+)
+def test_a_float_past_an_integers_range(device, dtype, expected):
+    x = torch.tensor([1e30, -1e30, torch.nan, torch.inf, 2.9, -2.9, 200, -200], device=device)
+    out = torch.empty(8, device=device, dtype=dtype)
+    _converted[(1,)](x, out)
+    assert out.tolist() == expected
+
+
+@triton.jit
+def _with_a_promise(X, Y, start):
+    lanes = tl.arange(0, 256)
+    offsets = tl.max_contiguous(tl.multiple_of(start + lanes, 16), 256)
+    tl.store(Y + lanes, tl.load(tl.multiple_of(X + offsets, 16)))
+
+
+@on_cpu_only  # a GPU would not survive it
+def test_a_promise_of_alignment_is_checked():
+    x, y = torch.arange(300.0), torch.empty(256)
+    _with_a_promise[(1,)](x, y, 32)
+    assert torch.equal(y, x[32:288])
+    with pytest.raises(MemoryError, match="misaligned address.*tl.multiple_of"):
+        _with_a_promise[(1,)](x, y, 3)
+
+
+def _added_into(make):
+    class Added(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + 1
+
+        @staticmethod
+        def backward(ctx, dy):
+            dx = make(dy)
+            _add[(1,)](dy.contiguous(), dx, 0.0)
+            return dx
+
+    return Added.apply
+
+
+@pytest.mark.parametrize(
+    ("make", "is_reachable"),
+    [
+        (lambda like: torch.empty(16), False),
+        (lambda like: (torch.arange(16) * 2).float(), False),
+        (lambda like: torch.empty(16).to(like.device), True),
+        (lambda like: torch.zeros(16).cuda(), True),
+        (lambda like: torch.empty(16, device=like.device), True),
+    ],
+)
+def test_a_kernel_cannot_reach_a_tensor_that_was_left_on_the_host(make, is_reachable):
+    results = normlab.check(
+        _added_into(make), reference=lambda x: x + 1, example=torch.ones(16), modes="eager"
+    )
+    assert results.one().tensors["x.grad"].verdict == ("ok" if is_reachable else "raised")
+
+
+class _InFp32(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)
+    def forward(ctx, x):
+        return x @ x
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_cudas_autocast_and_custom_fwd_apply(device, is_compiled):
+    def both(x):
+        with torch.autocast("cuda", torch.bfloat16):
+            return x @ x, _InFp32.apply(x.bfloat16())
+
+    results = (torch.compile(both, backend="aot_eager") if is_compiled else both)(torch.eye(4, device=device))
+    assert [each.dtype for each in results] == [torch.bfloat16, torch.float32]
+    assert not torch.is_autocast_enabled("cuda") and not torch.is_autocast_enabled("cpu")

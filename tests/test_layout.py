@@ -65,4 +65,5 @@ def test_the_lazy_names_are_the_typed_ones():
         for alias in node.names
         if node.module.startswith("normlab")
     }
-    assert typed == {name: getattr(normlab, name).__module__ for name in normlab.__all__}
+    assert sorted(typed) == sorted(normlab.__all__)
+    assert all(getattr(normlab, name) is getattr(sys.modules[home], name) for name, home in typed.items())

@@ -27,6 +27,7 @@ def cells_with(faults, torches=("2.10.0", "2.11.0"), ops=("layer_norm", "swiglu"
     """`faults` gives the outcome on the first torch, by (liger, op) or by (liger, op, entry)."""
     rows = [
         {"device": "cpu", "torch": torch, "mode": "compiled", "liger": liger, "op": op, "entry": entry}
+        | {"steps": 2}
         | {
             "outcome": (torch == torches[0] and faults.get((liger, op, entry), faults.get((liger, op))))
             or "correct"
@@ -46,8 +47,8 @@ def test_the_sentences_tell_a_function_from_its_module():
     old, new = normlab.affected_releases(cells)
     assert old.endswith("drops a kernel of layer_norm in Liger 0.6.1, and in 0.8.0 (function only).")
     assert new.startswith("On torch 2.11.0") and new.endswith("every result is right.")
-    on_old, on_new, workaround = sentences.map_advice(cells)
-    assert "use Liger 0.6.0, 0.6.2 and 0.7.0 for" in on_old
+    upgrade, on_old, on_new, workaround = sentences.map_advice(cells)
+    assert "Move to torch 2.11.0 or" in upgrade and "use Liger 0.6.0, 0.6.2 and 0.7.0 for" in on_old
     assert "every Liger release" in on_new and "torch.compiler.disable" in workaround
 
 
@@ -88,9 +89,25 @@ def test_an_upgrade_is_advised_only_to_a_torch_on_which_the_broken_op_was_tried(
     broken = cells_with({(liger, "swiglu"): "kernel dropped" for liger in LIGERS}, ["2.10.0"])
     cells = pd.concat([broken, cells_with({}, ["2.11.0"], ["layer_norm"]), cells_with({}, ["2.12.0"])])
     advice = " ".join(sentences.map_advice(cells))
-    assert "0.6.0 to 0.8.0, which you can use for all but swiglu" in advice
+    assert (
+        "Move to torch 2.12.0" in advice and "0.6.0 to 0.8.0, which you can use for all but swiglu" in advice
+    )
     assert re.search(r"On torch 2.11.0, [^.]+ layer_norm. The other ops were not tried", advice)
     assert len(plots.version_map(cells).axes) == 3
+
+
+@pytest.mark.parametrize("outcome", ["weight overwritten", "weight at risk"])
+def test_no_upgrade_is_advised_to_or_across_a_torch_that_loses_a_weight(outcome):
+    def on(torch, outcome="correct"):
+        return cells_with({("0.6.2", "layer_norm"): outcome}, [torch])
+
+    dropped, lost = on("2.10.0", "kernel dropped"), on("2.11.0", outcome)
+    cells = pd.concat([dropped, on("2.10.1"), lost, on("2.12.0")])
+    first, *_, last = sentences.map_advice(cells)
+    assert first.startswith("Move to torch 2.12.0 or later") and "Do not stop at torch 2.11.0" in first
+    assert "donated_buffer = False" in last
+    assert "can write over a layer's weight on torch 2.11.0" in sentences.map_answer(cells)
+    assert "Move to" not in " ".join(sentences.map_advice(pd.concat([dropped, lost])))
 
 
 def test_a_release_is_not_nearer_to_safe_for_lacking_an_op():
@@ -127,7 +144,7 @@ def test_an_op_that_a_release_lacks_is_absent():
     assert set(normlab.scan_versions("0.5.10", ops="softmax").outcome) == {"absent"}
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 @pytest.mark.gpu
 @pytest.mark.parametrize("liger", ["0.6.2", "0.8.3", "0.8.7"])
 def test_replay_on_a_gpu_gives_the_maps_cells_of_torch_2_10(liger):
@@ -168,10 +185,9 @@ def test_doctor_names_the_op_that_the_installed_liger_loses(tmp_path):
 @pytest.mark.long
 def test_doctor_without_liger_tries_a_kernel_of_its_own():
     told, status = doctor("--mode", "replay")
-    assert status == 1 and "Liger is not installed" in told and "drops such a kernel" in told
-    drops = normlab.environment()["fallback"] == "old"
+    assert status == 1 and "Liger is not installed" in told and "drops a kernel of that layer" in told
     told, status = doctor()
-    assert status == drops and ("keeps such a kernel" in told) != drops
+    assert status == 1 and ("over the weight" in told) == (normlab.environment()["fallback"] == "new")
 
 
 @pytest.mark.long

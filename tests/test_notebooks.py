@@ -69,7 +69,12 @@ def test_the_notebooks_reach_their_findings(rendered, device):
         and "fixing either one cures it" in cause
         and "plain comparison passes" in cause
     )
-    assert "0.6.3; tl.cast; torch.compiler.disable; a custom op" in cause
+    assert (
+        "a custom op, in replay" in cause
+        and "donated_buffer = False" in cause
+        and "Not shown to work" not in cause
+    )
+    assert "the kernel is kept, but" in data.read(rendered / "02_root_cause.json")["answer"]
     assert "Not safe: n.to(tl.float32); eps.to(tl.float32)" in cause
     assert re.search(
         r"^-.*_layer_norm_forward_kernel\w*\.run", (rendered / "02_root_cause.html").read_text(), re.MULTILINE
@@ -90,7 +95,7 @@ def test_the_notebooks_reach_their_findings(rendered, device):
     assert "my_norm" not in (rendered / "README.md").read_text().partition("## Verdicts")[2]
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 def test_the_notebooks_bear_targets_that_raise_repeat_or_do_not_compile(tmp_path):
     (tmp_path / "awkward.yaml").write_text(AWKWARD_BATCH % {"raises": target("hostile", "raises")})
     assert cli("render", tmp_path / "awkward.yaml", "--out", tmp_path / "out") == 0
@@ -112,7 +117,7 @@ def test_the_model_notebook_goes_from_nan_to_the_cast_and_a_workaround(tmp_path)
     assert "With the workaround: No fault was found" in told and (tmp_path / "07_your_model.png").exists()
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 def test_the_kernel_notebook_takes_a_reference(tmp_path):
     code = {
         "target": "residual_added_too_early",
@@ -127,7 +132,7 @@ def test_the_kernel_notebook_takes_a_reference(tmp_path):
     assert re.search(r'data-label="element">\w+\.grad\[', (tmp_path / "06_your_kernel.html").read_text())
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 def test_the_score_of_several_specimens_reaches_the_index_and_their_faults_do_not(tmp_path):
     given = {"modes": "eager", "dtypes": "fp32", "input_file": "none", "specimens": "sound,gradient-missing"}
     assert cli("render", "--only", "06", *parameter_flags(given), "--out", tmp_path) == 0
@@ -135,7 +140,7 @@ def test_the_score_of_several_specimens_reaches_the_index_and_their_faults_do_no
     assert "2 of 2 specimens got their own kind" in index and "has a fault" not in index
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 def test_the_compilers_table_shows_a_fault_that_the_first_dtype_does_not_have(tmp_path):
     given = {"modes": "eager", "dtypes": "bf16,fp32", "input_file": "none", "specimens": "none"}
     assert cli("render", "--only", "06", *parameter_flags(given | {"shape": "8x768"}), "--out", tmp_path) == 0
@@ -144,7 +149,7 @@ def test_the_compilers_table_shows_a_fault_that_the_first_dtype_does_not_have(tm
     assert re.findall(r'data-label="y"[^>]*>(\w+)', table) == ["ok", "wrong"]
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 def test_the_precision_notebook_takes_rms_norm(tmp_path):
     given = {
         "op": "rms_norm",

@@ -21,7 +21,7 @@ from normlab.publish.folder import Folder
 from normlab.show import display, wording
 from normlab.show.results import Results
 
-RELEASED = ROOT / "tests" / "released"
+RELEASED = ROOT / "tests" / "released" / "2e13ef5"
 RUN = data.read(RELEASED / "results" / data.MANIFEST)["runs"][0]
 
 
@@ -60,7 +60,7 @@ def test_an_old_folder_gets_an_answer_that_reaches_the_map_beside_it(tmp_path):
 
 def test_the_first_screen_has_a_row_for_each_op_that_is_affected(tmp_path):
     def cell(torch, op, liger, outcome="correct", mode="compiled"):
-        return {"torch": torch, "mode": mode, "op": op, "liger": liger, "outcome": outcome, "detail": ""}
+        return {"torch": torch, "mode": mode, "op": op, "liger": liger, "outcome": outcome, "steps": 2}
 
     cells = [
         cell("2.9.1", "layer_norm", "0.6.2", "kernel dropped"),
@@ -100,7 +100,18 @@ def test_replay_does_not_blame_the_installed_torch(tmp_path):
         row["verdict"] = "ok"
     newer = RUN["environment"] | {"torch": "2.11.0+cu130", "fallback": "new"}
     told = first_screen(folder_of(tmp_path / "out", {"01": content}, environment=newer))
-    assert "On torch 2.10 and older, compiling removes" in told and "torch 2.11.0 keeps the kernel" in told
+    assert "On torch 2.10 and older, compiling removes" in told and "weight" not in told
+    lost = {
+        "kind": "weight-overwritten",
+        "seen_in": "values",
+        "case": content["findings"][0]["case"] | {"mode": "compiled"},
+    }
+    content["findings"].append(content["findings"][0] | lost)
+    told = first_screen(folder_of(tmp_path / "both", {"01": content}, environment=newer))
+    assert (
+        "With torch 2.11.0, compiling keeps Liger 0.6.2's LayerNorm kernel, but its backward writes over"
+        in told
+    )
 
 
 @pytest.mark.parametrize("planted", [None, ["notebook_cell.py:my_norm"], []])

@@ -89,12 +89,12 @@ def test_what_lies_beside_a_notebook_is_found_from_anywhere_and_no_folder_is_nam
     monkeypatch.chdir(tmp_path / "here")
     code = """
     import neighbour, normlab
-    p = normlab.parameters(target=target, reference=reference)
+    p = normlab.parameters()
     assert p.target == p.reference == neighbour.__file__.replace("neighbour.py", "k.py:norm")
     print(f"{p.target} has size {neighbour.size}")
     !echo from a shell | tr a-z A-Z
     """
-    parameters = 'target = "k.py:norm"\nreference = "k:norm"'
+    parameters = '# Parameters:\ntarget = "k.py:norm"\nreference = "k:norm"'
     notebook = write_notebook(folder / "a.ipynb", textwrap.dedent(code), WRITE_DATA, parameters=parameters)
     out = folder / "new secret" / "out"
     assert cli("render", notebook, "--out", out) == 0

@@ -29,7 +29,7 @@ def judged(name, op, seeds, **options):
     return normlab.judge(cases)
 
 
-@pytest.mark.parametrize("seeds", [1, pytest.param(20, marks=[pytest.mark.long, pytest.mark.gpu])])
+@pytest.mark.parametrize("seeds", [1, pytest.param(20, marks=[pytest.mark.sweep, pytest.mark.gpu])])
 @pytest.mark.parametrize("name", NAMES)
 def test_no_tensor_is_wrong(name, seeds):
     table = judged(name, name, range(seeds), dtypes="bf16,fp16,fp32", modes="eager").table

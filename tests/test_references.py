@@ -61,7 +61,7 @@ def test_a_sound_kernel_passes_eager_and_compiled(name):
     assert results.one(mode="compiled").evidence.graphs and not any(each.faulty for each in results.probes)
 
 
-@pytest.mark.parametrize("seeds", [2, pytest.param(40, marks=[pytest.mark.long, pytest.mark.gpu])])
+@pytest.mark.parametrize("seeds", [2, pytest.param(40, marks=[pytest.mark.sweep, pytest.mark.gpu])])
 @pytest.mark.parametrize("name", ["sensitive", "steps", "attention", "total"])
 def test_rounding_is_no_fault_however_it_grows(name, seeds):
     code = {role: target("ops", f"{name}_{role}") for role in ("reference", "example")}
@@ -89,13 +89,18 @@ def test_a_miscompile_gets_its_stage_and_a_cure(name, op, tensor, cure, run_scri
     fails_until_fixed(finding, run_script, name, op)
 
 
+@pytest.mark.any_device
+@pytest.mark.skipif(not torch.__version__.startswith("2.11."), reason="it is a fault of that release")
 def test_torch_2_11_loses_a_gradient_in_dynamo():
     results = check_op("ops", "gated_in_place", "gated", modes="eager,compiled")
-    if torch.__version__.startswith("2.11"):
-        assert [(each.kind, each.stage) for each in results.faults] == [("miscompiled", "dynamo")]
-        assert "left out of the graph" in results.faults[0].summary
-    elif torch.__version__ >= (2, 14):
-        results.assert_ok()
+    assert [(each.kind, each.stage) for each in results.faults] == [("miscompiled", "dynamo")]
+    assert "left out of the graph" in results.faults[0].summary
+
+
+@pytest.mark.long
+@pytest.mark.skipif(torch.__version__ < (2, 14), reason="torch 2.11 loses its gradient")
+def test_a_forward_that_changes_its_result_in_place_compiles():
+    check_op("ops", "gated_in_place", "gated", modes="eager,compiled").assert_ok()
 
 
 def test_a_gradient_may_stay_finite_where_that_of_the_reference_does():

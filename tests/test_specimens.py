@@ -27,7 +27,7 @@ def test_every_detector_has_a_specimen():
     assert {detector.kind.name for detector in detectors_for("norm")} < set(FAULT_KINDS) < set(SPECIMENS)
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", FAULTS)
 def test_a_specimen_gets_its_kind_and_a_script_that_tells_it_from_the_sound_one(kind, run_script):
     results = check(kind)
@@ -52,7 +52,7 @@ def test_a_script_needs_no_help_from_normlab(tmp_path):
     assert done.returncode == 1 and "y: the RMS error is" in done.stderr
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", NOTES)
 def test_a_note_is_no_fault(kind):
     results = check(kind)

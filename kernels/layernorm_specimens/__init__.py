@@ -10,6 +10,7 @@ __all__ = ["SPECIMENS", "difference", "source", "target"]
 SPECIMENS = {
     "sound": ("eager", "compiled", "replay"),
     "kernel-dropped": ("eager", "replay"),
+    "weight-overwritten": ("eager", "compiled"),
     "analysis-failed": ("eager", "mended"),
     "unwritten-memory": ("eager",),
     "padding-in-variance": ("eager",),

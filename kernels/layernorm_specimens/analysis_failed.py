@@ -19,4 +19,9 @@ def forward_kernel(X, W, B, Y, n_cols, eps, BLOCK: tl.constexpr):
     tl.store(Y + offsets, y, inside)
 
 
-layer_norm = sound.with_forward_kernel(forward_kernel)
+def forward(x, weight, bias, eps):
+    # On copies, or the tensors that are saved for backward would be at risk as well.
+    return sound.launch_forward(forward_kernel, x.clone(), weight.clone(), bias, eps)
+
+
+layer_norm = sound.assemble(forward=forward)

@@ -25,6 +25,7 @@ SECOND_BACKWARD = "a second backward through the same graph"
 AFTER_INFERENCE = "an earlier call under no_grad"
 AFTER_OTHER_SIZES = "earlier calls with other sizes"
 SECOND_SHAPE = "a second shape, which makes sizes dynamic"
+IN_A_MODEL = "between two other layers, on its second step"
 PLAIN_ATTENTION = "attention by torch's math backend"
 NO_DROPOUT = "dropout set to 0"
 

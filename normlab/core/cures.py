@@ -15,6 +15,7 @@ class Cure:
     opaque_functions: bool = False
     inductor: dict[str, Any] = field(default_factory=dict)  # settings of torch._inductor.config
     skipped_pass: str | None = None
+    donates: bool = True
 
 
 def _option(name: str, value: Any) -> tuple[str, Cure]:
@@ -52,6 +53,7 @@ CURES = dict(
             "reinplace_inplaceable_ops",
             "That pass lets kernels write in place. Have the kernel write to a new tensor instead.",
         ),
+        ("no donated buffers", Cure("Set torch._functorch.config.donated_buffer = False.", donates=False)),
         _option("pattern_matcher", False),
         _option("allow_buffer_reuse", False),
         _option("inplace_buffers", False),

@@ -55,11 +55,22 @@ class AnalysedLaunch:
 
 
 @dataclass(frozen=True)
+class Donation:
+    """An input of a compiled forward that its backward takes for an intermediate, and so may write over."""
+
+    shape: str
+    is_parameter: bool  # or a buffer: something that outlives the step
+    launch: AnalysedLaunch | None = None  # the one that the compiler takes to write it
+    argument: str = ""  # its name in that kernel
+
+
+@dataclass(frozen=True)
 class ProcessEvidence:
     """What one process of a watched script has compiled so far."""
 
     analysed: tuple[AnalysedLaunch, ...] = ()
     failed: tuple[AnalysedLaunch, ...] = ()  # as each was when its analysis failed, even if no graph followed
+    donations: tuple[Donation, ...] = ()
     graphs: int = 0
     emulated: bool = False
     problem: str = ""  # why the process could not be watched
@@ -72,6 +83,7 @@ class Evidence:
     lowered: tuple[str, ...] = ()  # the kernels that were handed to Inductor
     analysis_failures: tuple[AnalysisFailure, ...] = ()
     analysed: tuple[AnalysedLaunch, ...] = ()
+    donations: tuple[Donation, ...] = ()
     scalar_types: dict[str, dict[str, str]] = field(default_factory=dict)  # kernel, argument, type
     widened: dict[str, tuple[str, ...]] = field(default_factory=dict)  # scalars that bring in fp64
     programs: tuple[str, ...] = ()  # as Inductor generated them: forward, then backward
@@ -79,7 +91,7 @@ class Evidence:
     graph_breaks: tuple[str, ...] = ()
     overwritten: tuple[str, ...] = ()  # the operands that the call changed
     left_alone: tuple[str, ...] = ()  # arguments that the reference writes and returns, and the call does not
-    embedded: bool = False  # it compiled only with other work before and after it in the graph
+    embedded: bool = False  # it ran between two other layers of the same graph
     tf32: bool = False  # some product may have been computed in TF32
     strays: tuple[Stray, ...] = ()
     printed: str = ""  # the end of what the target wrote to stdout and stderr

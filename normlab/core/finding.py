@@ -8,6 +8,7 @@ from normlab.core.measurement import Measurement, Role
 
 FAULT_KINDS = (
     "kernel-dropped",
+    "weight-overwritten",
     "analysis-failed",
     "miscompiled",
     "other-convention",
@@ -58,6 +59,7 @@ class Finding:
     module: str | None = None  # the first module at fault, in a model
     modules: tuple[str, ...] = ()  # all that have this fault
     workaround: str | None = None  # a line of Python that keeps them out of the compiler
+    seen_in: str | None = None  # of a lost weight: "values", or "evidence" where only the compiler's shows it
 
     @classmethod
     def of(

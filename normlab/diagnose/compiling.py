@@ -3,6 +3,7 @@
 from normlab.core.finding import Finding, Kind, listed
 from normlab.core.measurement import Measurement, Reason
 from normlab.diagnose.dropped import Pair, analysis_failed, kernel_dropped, modes_of
+from normlab.diagnose.overwriting import weight_overwritten
 
 SCALAR_WIDENED = Kind(
     "scalar-widened",
@@ -67,7 +68,7 @@ def notes(pairs: list[Pair]) -> list[Finding]:
 
 def compiler_findings(pairs: list[Pair]) -> list[Finding]:
     """For the pairs of one target."""
-    return kernel_dropped(pairs) + analysis_failed(pairs) + notes(pairs)
+    return kernel_dropped(pairs) + weight_overwritten(pairs) + analysis_failed(pairs) + notes(pairs)
 
 
 def tf32_note(measurements: list[Measurement]) -> list[Finding]:

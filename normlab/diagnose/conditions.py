@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from normlab.core.cases import SECOND_SHAPE, Case
+from normlab.core.cases import IN_A_MODEL, SECOND_SHAPE, Case
 from normlab.core.finding import listed
 from normlab.core.measurement import Measurement
 from normlab.diagnose.trials import Trials
@@ -41,6 +41,8 @@ def usage_factors(case: Case) -> Iterator[Factor]:
         yield Factor("no_grad", "inference, under no_grad", {"no_grad": False, "inference_mode": False})
     if usage.sequence == SECOND_SHAPE:
         yield Factor("second shape", SECOND_SHAPE, {"sequence": None})
+    if usage.sequence == IN_A_MODEL and case.mode != "eager":
+        yield Factor("neighbours", "other layers around it, or a second step", {"sequence": None})
     if usage.autocast:
         yield Factor("autocast", f"autocast to {case.autocast_dtype}", {"autocast": False})
     if usage.parameter_dtype:

@@ -1,15 +1,15 @@
 """From a target's cases to its findings, phase by phase."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from normlab.core.cases import Case
+from normlab.core.cases import IN_A_MODEL, Case
 from normlab.core.errors import USE_A_REFERENCE, JobFailed, UsageError
 from normlab.core.finding import Finding, listed, symptom
 from normlab.core.measurement import Measurement, Reason
 from normlab.core.profile import Profile
-from normlab.diagnose import compiling, crossing, dropped, eager, gaps, miscompiled, raising
+from normlab.diagnose import compiling, crossing, dropped, eager, gaps, miscompiled, overwriting, raising
 from normlab.diagnose.detectors import detectors_for
 from normlab.diagnose.dropped import Pair
 from normlab.diagnose.general import gradient_missing, out_of_bounds
@@ -95,17 +95,26 @@ def _eager_probes(trials: Trials) -> list[Measurement]:
     return trials.run_probes(cases)
 
 
-def _mode_to_probe(pairs: list[Pair]) -> str | None:
-    """One in which the plain cases compile and are right. Replay loses whatever the installed torch does."""
-    modes = sorted(
-        dict.fromkeys(compiled.case.mode for compiled, _ in pairs), key=lambda mode: mode != "replay"
-    )
-    for mode in modes:
+def _sound_modes(pairs: list[Pair]) -> Iterator[str]:
+    """Those in which the plain cases compile and are right."""
+    for mode in dict.fromkeys(compiled.case.mode for compiled, _ in pairs):
         own = [pair for pair in pairs if pair[0].case.mode == mode and pair[1].ran]
         compiles = any(compiled.evidence.graphs and compiled.ran for compiled, _ in own)
         if compiles and not any(map(miscompiled.spoiled_by_compiling, own)):
-            return mode
-    return None
+            yield mode
+
+
+def _compiled_probes(asked: list[Pair], passing: set[Case], trials: Trials) -> list[Case]:
+    """Replay loses every launch that the installed torch does, but it is the latter that reuses memory."""
+    modes = sorted(_sound_modes(asked), key=lambda mode: mode != "replay")
+    if not modes:
+        return []
+    installed = next((mode for mode in modes if mode != "replay"), modes[0])
+    in_a_model = [trials.base.but(dtype=dtype, sequence=IN_A_MODEL) for dtype in trials.dtypes]
+    return [
+        *miscompiled.probes(modes[0], passing, trials),
+        *(case.but(mode=installed) for case in in_a_model if case.backward and trials.run(case).ran),
+    ]
 
 
 def _dropped_finding(finding: Finding, trials: Trials) -> Finding:
@@ -130,6 +139,9 @@ def _compiled_findings(
     raised = [compiled for compiled, twin in pairs if not twin.having("raised")]
     return [
         *(_dropped_finding(finding, trials) for finding in lost),
+        *overwriting.weight_overwritten(
+            [pair for pair in pairs if not known.may_write_anywhere(pair, trials)]
+        ),
         *miscompiled.miscompiled(pairs, known, trials),
         *compiling.notes(asked),
         *raising.raised_findings(raised, raising.compiled_kind),
@@ -171,8 +183,7 @@ def _probe_and_explain(requested: list[Case], trials: Trials, allowed: tuple[str
 
     asked = paired([case for case in requested if case.mode != "eager"])
     passing = {each.case for each in measured if each.is_right}
-    mode = _mode_to_probe(asked)
-    probed = paired(miscompiled.probes(mode, passing, trials)) if mode else []
+    probed = paired(_compiled_probes(asked, passing, trials))
     compiled = _compiled_findings(asked, probed, KnownFaults.among(findings, sightings, allowed), trials)
 
     probes += [session.measure(each.case) for each, _ in probed]
@@ -181,9 +192,8 @@ def _probe_and_explain(requested: list[Case], trials: Trials, allowed: tuple[str
         left_out.append(
             f"An allowed fault spoils {listed(hidden)} on plain input, and may hide another there."
         )
-    lost_first = sorted(
-        findings + compiled, key=lambda each: each.kind not in ("kernel-dropped", "analysis-failed")
-    )
+    first = {"kernel-dropped": -3, overwriting.KIND.name: -2, "analysis-failed": -1}
+    lost_first = sorted(findings + compiled, key=lambda each: first.get(each.kind, 0))
     return Investigation(lost_first, probes, left_out)
 
 

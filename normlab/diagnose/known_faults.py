@@ -36,6 +36,11 @@ class KnownFaults:
             return True
         return out_of_bounds.KIND.name in self.failing and out_of_bounds.has_stray_store(trials)
 
+    def may_write_anywhere(self, pair: Pair, trials: Trials) -> bool:
+        """A stray store can land in a weight. The compiler's own evidence needs no such doubt."""
+        is_stray = out_of_bounds.KIND.name in self.failing and out_of_bounds.has_stray_store(trials)
+        return is_stray and not pair[0].evidence.donations
+
     def cross_the_limit_in(self, pair: Pair) -> bool:
         """A fault that is near the limit in eager may cross it only when compiled."""
         compiled, eager = pair

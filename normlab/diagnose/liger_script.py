@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from normlab.core.cases import DTYPES, LigerCall
-from normlab.core.outcomes import Outcome
+from normlab.core.outcomes import LOSES_A_WEIGHT, Outcome
 from normlab.diagnose.script import comment_lines
 from normlab.ops.source import rendered, source_in
 
@@ -53,6 +53,9 @@ def liger_script(cell: dict[str, Any]) -> str:
         torch=LAST_OLD_TORCH if is_replay else cell["torch"],
         sizes=ast.unparse(sizes).strip("()"),
         source=source_in(_CATALOGUE, *dict.fromkeys(_needed(cell["op"], functions))),
+        neighbours=source_in(_CATALOGUE.with_name("neighbours.py"), "between_layers", "with_layers"),
+        donated=source_in(_CATALOGUE.with_name("neighbours.py"), "donated_storages")
+        * (cell["outcome"] in LOSES_A_WEIGHT),
         dtype=DTYPES[cell["dtype"]],
         compiled=cell["outcome"] != Outcome.WRONG_IN_EAGER,
         no_grad="no_grad" in cell["pass"],

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from normlab.core.cases import NORMS, SECOND_SHAPE, SIXTEEN_BITS, Case
+from normlab.core.cases import IN_A_MODEL, NORMS, SECOND_SHAPE, SIXTEEN_BITS, Case
 from normlab.core.cures import CURES
-from normlab.core.finding import Finding, Kind, listed, symptom
+from normlab.core.finding import Finding, Kind, symptom
 from normlab.core.measurement import Measurement
 from normlab.diagnose import dropped
 from normlab.diagnose.conditions import Factor, deciding_factor, usage_factors
@@ -13,6 +13,7 @@ from normlab.diagnose.dropped import Pair
 from normlab.diagnose.eager import places
 from normlab.diagnose.general import special_case
 from normlab.diagnose.known_faults import KnownFaults
+from normlab.diagnose.overwriting import newly_overwritten
 from normlab.diagnose.trials import Trials, is_clear
 
 KIND = Kind(
@@ -55,17 +56,10 @@ def spoiled_by_compiling(pair: Pair) -> tuple[str, ...]:
     )
 
 
-def newly_overwritten(pair: Pair) -> list[str]:
-    compiled, eager = pair
-    return [
-        name for name in compiled.evidence.overwritten if name not in eager.evidence.overwritten and eager.ran
-    ]
-
-
 def _is_spoiled(case: Case, trials: Trials) -> bool | None:
     """None where the case gave no result."""
     pair = trials.run(case), trials.run(case.in_eager())
-    if spoiled_by_compiling(pair) or newly_overwritten(pair):
+    if spoiled_by_compiling(pair):
         return True
     return False if pair[0].ran and not pair[0].having("raised") else None
 
@@ -89,10 +83,9 @@ def condition_of(failure: Measurement, trials: Trials) -> Factor | None:
 
 
 def explained(pairs: list[Pair], factor: Factor | None, trials: Trials) -> Finding:
-    compiled, _ = pair = max(pairs, key=lambda each: (is_clear(each[0]), each[0].case.dtype == "fp32"))
+    compiled, _ = max(pairs, key=lambda each: (is_clear(each[0]), each[0].case.dtype == "fp32"))
     case = compiled.case
-    changed = newly_overwritten(pair)
-    opening = symptom(compiled) if compiled.faulty else f"With {case}, the call changed {listed(changed)}."
+    opening = symptom(compiled)
     if any(tensor.unrepeatable for tensor in compiled.tensors.values()) and case.op in NORMS:
         opening += " It differs from one call to the next."
     stage = _first_stage(case, trials)
@@ -108,12 +101,17 @@ def explained(pairs: list[Pair], factor: Factor | None, trials: Trials) -> Findi
     return replace(Finding.of(kind, summary, case, count=len(pairs)), stage=stage)
 
 
+def _follows_from_a_lost_weight(pair: Pair) -> bool:
+    is_read_again = pair[0].evidence.donations or pair[0].case.usage.sequence == IN_A_MODEL
+    return bool(newly_overwritten(pair) and is_read_again)
+
+
 def miscompiled(pairs: list[Pair], known: KnownFaults, trials: Trials) -> list[Finding]:
     by_factor: dict[str, tuple[Factor | None, list[Pair]]] = {}
     for pair in pairs:
         compiled = pair[0]
         is_spoiled = spoiled_by_compiling(pair) and not known.cross_the_limit_in(pair)
-        if dropped.dropped_kernels(*pair) or not (is_spoiled or newly_overwritten(pair)):
+        if dropped.dropped_kernels(*pair) or not is_spoiled or _follows_from_a_lost_weight(pair):
             continue
         if known.may_spoil_anything(compiled.case.mode, trials):
             continue

@@ -7,6 +7,7 @@ from normlab.core.measurement import Measurement, Reason, Role
 from normlab.core.outcomes import Outcome
 from normlab.diagnose.dropped import Pair, dropped_kernels, dropped_launches
 from normlab.diagnose.miscompiled import spoiled_by_compiling
+from normlab.diagnose.overwriting import described, gravest, loses_a_weight, newly_overwritten
 
 Summary = dict[str, str]
 
@@ -35,6 +36,13 @@ def _kept_from_the_compiler(pair: Pair) -> str:
     return untraced and f"{untraced} stayed out of the compiler: {why}"
 
 
+def _of_weights(pair: Pair, swallowed: list[str]) -> Summary:
+    changed, donations = newly_overwritten(pair), gravest(pair[0].evidence.donations)
+    detail = "; ".join([listed(changed or map(described, donations)), *swallowed])
+    location = next((each.launch.location for each in donations if each.launch), "")
+    return summary(Outcome.OVERWRITTEN if changed else Outcome.AT_RISK, detail, ["backward"], location)
+
+
 def outcome_of(pair: Pair) -> Summary:
     compiled, eager = pair
     failures = compiled.evidence.analysis_failures
@@ -51,6 +59,8 @@ def outcome_of(pair: Pair) -> Summary:
         return summary(Outcome.NOT_RUN, "it launches no Triton kernel on this device")
     if names := _unjudged(compiled):
         return _of_tensors(Outcome.NOT_RUN, compiled, names)
+    if loses_a_weight(pair):
+        return _of_weights(pair, swallowed)
     if names := spoiled_by_compiling(pair):
         return _of_tensors(Outcome.WRONG, compiled, names)
     if names := compiled.having("raised"):

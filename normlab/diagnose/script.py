@@ -7,6 +7,7 @@ from normlab.core.cases import (
     AFTER_INFERENCE,
     AFTER_OTHER_SIZES,
     DTYPES,
+    IN_A_MODEL,
     OVERLAPPING,
     SECOND_BACKWARD,
     SECOND_SHAPE,
@@ -15,7 +16,7 @@ from normlab.core.cases import (
 )
 from normlab.core.errors import JobFailed
 from normlab.core.finding import Finding
-from normlab.core.measurement import Measurement, Reason
+from normlab.core.measurement import Measurement, Reason, Role
 from normlab.core.modes import MODES
 from normlab.core.profile import ScriptParts
 from normlab.diagnose.script_imports import import_lines
@@ -27,7 +28,7 @@ IMPORTS_GO_HERE = "pass  # imports"
 PACKAGE = Path(__file__).parents[1]
 _TEMPLATE = Path(__file__).with_name("templates") / "script.py.j2"
 # These show in what the call does, whatever it returns, so a second fault must not keep their script failing.
-_BEHAVIOURS = ("input-overwritten", "out-of-bounds")
+_BEHAVIOURS = ("input-overwritten", "weight-overwritten", "out-of-bounds")
 _SEQUENCES = {
     OVERLAPPING: "overlapping",
     UPDATED: "updated",
@@ -35,6 +36,7 @@ _SEQUENCES = {
     AFTER_INFERENCE: "after inference",
     AFTER_OTHER_SIZES: "after other sizes",
     SECOND_SHAPE: "dynamic",
+    IN_A_MODEL: "second step",
 }
 
 
@@ -106,6 +108,9 @@ def _helpers(measurement: Measurement) -> str:
     )
     parts = [source_in(PACKAGE / "ops" / "operands.py", *names)]
     parts += [source_in(PACKAGE / "ops" / "precision.py", "autocasting")] * case.usage.autocast
+    names = ["between_layers", "with_layers"] * measurement.evidence.embedded
+    names += ["donated_storages"] * bool(measurement.evidence.donations)
+    parts += [source_in(PACKAGE / "ops" / "neighbours.py", *names)] * bool(names)
     return "\n\n\n".join(parts)
 
 
@@ -144,6 +149,7 @@ def reproducer(finding: Finding, session: Session) -> str | None:
         grad_mode=case.with_gradients and not (lacks_backward and mode.options is not None),
         backward=case.with_gradients and not lacks_backward,
         evidence=measurement.evidence,
+        writes_inputs=any(each.role == Role.WRITTEN for each in measurement.tensors.values()),
         unchanged=[
             name
             for name in measurement.evidence.overwritten

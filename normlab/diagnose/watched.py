@@ -7,6 +7,7 @@ from normlab.core.cases import Case
 from normlab.core.evidence import AnalysedLaunch, ProcessEvidence
 from normlab.core.finding import Finding, listed
 from normlab.diagnose.dropped import cause_of, finding_of_drop, finding_of_failure
+from normlab.diagnose.overwriting import by_place, finding_of
 
 ALWAYS_LEFT_OUT = (
     "No values were compared, so a kernel that is kept may still be wrong.",
@@ -54,6 +55,9 @@ def findings(processes: list[ProcessEvidence], case: Case) -> list[Finding]:
     for group in dropped.values():
         summary = f"In mode {case.mode}, the compiler removed a launch of {group[0].kernel} that is needed."
         found.append(finding_of_drop(group, summary, case))
+    donations = dict.fromkeys(each for process in processes for each in process.donations)
+    kept = [each for each in donations if not (each.launch and each.launch.dropped)]
+    found += [finding_of([], group, f"In mode {case.mode}", case) for group in by_place(kept)]
     found += [
         finding_of_failure(group, case.mode, case) for key, group in failed.items() if key not in dropped
     ]

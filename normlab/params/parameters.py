@@ -1,7 +1,6 @@
 """Converts and checks the parameters that notebooks and commands take."""
 
 import itertools
-import re
 from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +12,6 @@ from normlab.core.modes import MODES
 from normlab.core.privacy import scrub
 from normlab.core.targets import locate
 from normlab.params import notebook, parameter_cell, values
-from normlab.params.cell_source import executed_cells
 
 MAX_CASES = 2000
 PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -103,20 +101,15 @@ class CellParameters:
         return repr(self.converted()) if parameter_cell.names() else ""
 
 
-def parameters(*own: str, **given: Any) -> Any:
-    """Converts and checks a notebook's parameters, and refuses any other that papermill passed in.
+def parameters(*own: str) -> Any:
+    """Converts and checks the parameter cell's values, and refuses any other that papermill passed in.
 
-    Unless they are `given`, they are the parameter cell's. `own` names any there that normlab does not know.
+    `own` names any there that normlab does not know.
     """
-    if not given:
-        from_cell = CellParameters(own)
-        if parameter_cell.names():
-            from_cell.converted()  # so that a bad value is refused before any work
-        return from_cell
-    for cell in executed_cells()[-3:]:
-        if cell.startswith(parameter_cell.INJECTED_HEADING):
-            refuse_unknown(re.findall(r"^(\S+) = ", cell, re.MULTILINE), given)
-    return Parameters(**{name: parse(name, value) for name, value in given.items()})
+    from_cell = CellParameters(own)
+    if parameter_cell.names():
+        from_cell.converted()  # so that a bad value is refused before any work
+    return from_cell
 
 
 def refuse_unknown(names: Iterable[str], known: Mapping[str, Any] | list[str]) -> None:

@@ -12,15 +12,23 @@ import pandas as pd
 from normlab.core.errors import UsageError
 from normlab.core.finding import listed
 from normlab.core.measurement import FAULTY
-from normlab.core.outcomes import SILENTLY_WRONG, Outcome
+from normlab.core.outcomes import LOSES_A_WEIGHT, SILENTLY_WRONG, Outcome
 from normlab.core.targets import is_liger
 from normlab.publish import data
 from normlab.show import sentences, wording
-from normlab.show.release_sentences import affected_table, map_advice, map_scope
+from normlab.show.release_sentences import affected_table, map_advice, map_scope, upgrade_advice
 
 Record = dict[str, Any]
-_FIRST_KINDS = {"kernel-dropped": -1, "analysis-failed": 1}  # the second spoils no result
+_FIRST_KINDS = {
+    "kernel-dropped": -2,
+    "weight-overwritten": -1,
+    "analysis-failed": 1,
+}  # the last spoils no result
 _MAP_KEYS = {"torch", "mode", "liger", "outcome"}
+_WHY_LOST = (
+    "torch 2.11 takes it to write every tensor, so the weight that is saved for backward counts as an "
+    "intermediate, whose memory may be reused."
+)
 _OLD_EXAMPLE = "The example kernel, with its planted fault. Fault: padding-in-variance"
 
 
@@ -114,16 +122,29 @@ def _why_in_map(cells: list[Record]) -> str:
     failures = [
         (swallowed[2], f"{swallowed[1]} in Liger {cell['liger']}")
         for cell in spoiled
-        if cell["outcome"] == Outcome.DROPPED
+        if cell["outcome"] in (Outcome.DROPPED, *LOSES_A_WEIGHT)
         if (swallowed := re.search(r"(\S+:\d+): (\w+)", str(cell.get("detail"))))
     ]
     if not failures:
         return ""
     exceptions, places = zip(*failures, strict=True)
     why = _why_dropped(listed(exceptions), f"lines such as {places[0]}")
+    why += f" {_WHY_LOST}" * any(cell["outcome"] in LOSES_A_WEIGHT for cell in spoiled)
     if len(failures) == len(spoiled):
         return why
     return f"{why} That explains {len(failures)} of the {len(spoiled)} cells with a wrong result."
+
+
+def _lost_weight_beside(dropped: Record, runs: list[Record]) -> tuple[Record, Record] | None:
+    """The other consequence of the same failed analysis, with its environment."""
+    found = (
+        (each, run["environment"])
+        for run in runs
+        for each in unplanted(run["content"], "findings")
+        if (dropped["kind"], each["kind"]) == ("kernel-dropped", "weight-overwritten")
+        if (each["target"], each["location"]) == (dropped["target"], dropped["location"])
+    )
+    return max(found, key=lambda pair: pair[0].get("seen_in") == "values", default=None)
 
 
 def _of_finding(finding: Record, run: Record, runs: list[Record], folder: Path) -> Headline:
@@ -134,8 +155,11 @@ def _of_finding(finding: Record, run: Record, runs: list[Record], folder: Path) 
     faulty = [row for row in rows if row["verdict"] in FAULTY]
     seen_here = sentences.of_rows(faulty) or f"Users of {wording.name(finding['target'])}."
     who = releases.scope if releases else [seen_here]
-    what = sentences.of_finding(finding, rows, run["environment"])
-    return Headline(what, run, _why(finding), who, finding["remedy"], releases)
+    what, why = sentences.of_finding(finding, run["environment"]), _why(finding)
+    if lost := _lost_weight_beside(finding, runs):
+        what, why = f"{what} {sentences.of_finding(*lost)}", f"{why} {_WHY_LOST}"
+    advice = upgrade_advice(pd.DataFrame(releases.cells)) if releases else []
+    return Headline(what, run, why, who, " ".join([*advice, finding["remedy"]]), releases)
 
 
 def _of_measurements(runs: list[Record]) -> Headline:

@@ -45,7 +45,10 @@ class Pool:
 
     def _start_worker(self) -> None:
         self._folder = self._folder or ScratchFolder()
-        worker = Worker(self._python, worker_environment(Path(self._folder.name), self._inherit_path))
+        environment = worker_environment(Path(self._folder.name), self._inherit_path)
+        if not self._inherit_path:  # uv builds no bytecode, and torch imports four times slower without it
+            environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        worker = Worker(self._python, environment)
         worker.send(Environment(), {}, START_SECONDS)  # it is ready once it has answered
         self._workers.append(worker)
 

@@ -79,16 +79,29 @@ def both_faults(verdicts: pd.DataFrame) -> str:
 def training(losses: pd.DataFrame) -> str:
     curves = [
         f"from {curve['loss'].iloc[0]:.2g} to {curve['loss'].iloc[-1]:.2g} with "
-        f"{wording.name(str(target))} in {mode}"
-        for (target, mode), curve in losses.groupby(["target", "mode"], sort=False)
+        f"{wording.name(str(target))} in {mode}{f', with {remedy}' if remedy else ''}, where the mean "
+        f"weight ends at {curve['weight'].iloc[-1]:.2f}"
+        for (target, mode, remedy), curve in losses.groupby(["target", "mode", "remedy"], sort=False)
     ]
     return f"Over {losses['step'].nunique()} steps, a small model's loss goes {'; '.join(curves)}."
 
 
 def remedies(tried: Mapping[str, Measurement]) -> str:
-    cures = [name for name, each in tried.items() if each.having("ok") == tuple(each.tensors)]
+    right = {name: each for name, each in tried.items() if each.having("ok") == tuple(each.tensors)}
+    cures = [name for name, each in right.items() if not each.evidence.donations]
     others = "".join(f" Not shown to work: {name}." for name in tried if name not in cures)
-    return f"The remedies that give the right result and gradients: {'; '.join(cures) or 'none'}.{others}"
+    told = "The remedies that give the right result and gradients, and keep the weight safe"
+    return f"{told}: {'; '.join(cures) or 'none'}.{others}"
+
+
+def lost_weight(results: Results) -> str:
+    """For one compiled case between other layers, on a torch that keeps a launch whose analysis fails."""
+    (case,) = (each.case for each in results)
+    release = wording.torch_release(results.environment) if case.mode != "mended" else wording.MENDED
+    faults = [finding for finding in results.faults if finding.kind == "weight-overwritten"]
+    if not faults:
+        return f"With {release}, no weight of {wording.name(case.name)} is at risk."
+    return f"With {release}, the kernel is kept, but {wording.weight_fate(faults[0].seen_in)}."
 
 
 def safe_casts(forms: Mapping[str, Measurement]) -> str:
@@ -104,7 +117,7 @@ def safe_casts(forms: Mapping[str, Measurement]) -> str:
 
 def still_dropped(kernel: str, results: Results) -> str:
     """For a check in modes compiled and mended."""
-    stacks = {"compiled": wording.torch_release(results.environment), "mended": "the analysis of torch 2.11"}
+    stacks = {"compiled": wording.torch_release(results.environment), "mended": wording.MENDED}
     if stacks["compiled"].startswith("torch 2.11."):
         del stacks["mended"]
     if results.unchecked:

@@ -83,9 +83,12 @@ def cell_text(value: Any) -> str:
     return str(value)
 
 
+_GRAVE = "unwritten|crashed|kernel dropped|weight overwritten|weight at risk"
+
+
 def shade(text: str) -> str:
     """The background of a table's cell that tells of a fault, darker for a graver one. Otherwise ""."""
-    if re.search(rf"\b(unwritten|crashed|kernel dropped)(?![\w-])|\bwrong\b.*{wording.GARBAGE}", text):
+    if re.search(rf"\b({_GRAVE})(?![\w-])|\bwrong\b.*{wording.GARBAGE}", text):
         return "#f4a582"
     if wrong := re.findall(r"\b(?:wrong|compile raised)\b[^;]*", text):
         return "#fff3c4" if all(wording.SLIGHT in each for each in wrong) else "#fddbc7"

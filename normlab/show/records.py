@@ -10,6 +10,7 @@ from normlab.core.finding import Finding
 from normlab.core.measurement import Comparison, Measurement, Role
 from normlab.core.privacy import scrub
 from normlab.core.targets import public_name
+from normlab.core.tested import untested
 
 CASE_KEYS = ("target", "op", "mode", "dtype", "shape", "input", "eps", "seed", "backward", "memory")
 _SAVED = [item.name for item in fields(Comparison) if item.repr]
@@ -61,4 +62,5 @@ def hardware(environment: dict[str, Any]) -> str:
     device = environment["device"]
     where = f"CPU run ({environment['processor']}; Triton kernels interpreted)" if device == "cpu" else device
     liger = f", liger is Liger {environment['liger']}" if "liger" in environment else ""
-    return f"{where}, torch {environment['torch']}, Triton {environment['triton']}{liger}"
+    torch = environment["torch"] + " (newer than any tested)" * bool(untested(environment))
+    return f"{where}, torch {torch}, Triton {environment['triton']}{liger}"

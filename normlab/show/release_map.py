@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 
 from normlab.core.finding import listed
-from normlab.core.outcomes import CELL_DEFAULTS
+from normlab.core.outcomes import CELL_DEFAULTS, Outcome
 from normlab.show.wording import OLD_TORCH
 
 CALL = ["op", "setting", "entry"]
@@ -16,6 +16,9 @@ LONGEST_LIST = 3  # of releases in a row; more become "first to last"
 def completed(cells: pd.DataFrame) -> pd.DataFrame:
     """With the keys that older data files lack, and `stack`, the torch as a reader would name it."""
     cells = pd.DataFrame([CELL_DEFAULTS | dict(row.dropna()) for _, row in cells.iterrows()])
+    # One step of an op alone cannot show what a failed analysis does to its weights.
+    is_unexamined = (cells["steps"] == 1) & (cells["outcome"] == Outcome.ANALYSIS_FAILED)
+    cells["outcome"] = cells["outcome"].mask(is_unexamined, Outcome.UNEXAMINED.value)
     return cells.assign(stack=cells["torch"].where(cells["mode"] != "replay", "replay"))
 
 

@@ -15,6 +15,9 @@ _STYLES: dict[str, tuple[str, str, str]] = {
     Outcome.CORRECT: ("#9fd3f2", "ok", "right"),
     Outcome.NOT_COMPILED: ("#dceefa", "ok*", "right, and kept out of the compiler"),
     Outcome.ANALYSIS_FAILED: ("#f0e442", "ok!", "right, though torch's analysis failed"),
+    Outcome.UNEXAMINED: ("#f0e442", "alone", "right alone; its weights were not examined"),
+    Outcome.OVERWRITTEN: ("#e8701a", "LOST", "weight overwritten: later steps are wrong"),
+    Outcome.AT_RISK: ("#f5b26b", "RISK", "weight at risk: backward may write over it"),
     Outcome.DROPPED: ("#e8701a", "DROP", "kernel dropped: the result is garbage"),
     Outcome.WRONG: ("#cc79a7", "WRONG", "wrong when compiled"),
     Outcome.RAISED: ("#e69f00", "raises", "compiling raises"),
@@ -40,7 +43,8 @@ def _grid(table: pd.DataFrame) -> pd.DataFrame:
 
 def _note(cells: pd.DataFrame) -> str:
     devices = " and ".join(cells["device"].dropna().unique()) if "device" in cells else "no device"
-    note = "Each cell is one forward and backward under torch.compile. "
+    note = "Each cell is forward and backward under torch.compile"
+    note += ", twice, between two other layers. " if (cells["steps"] > 1).all() else ". "
     note += "A row stands for Liger's module and its function, unless it names one. "
     note += f"{REPLAY_NOTE} " * bool((cells["mode"] == "replay").any())
     return note + (

@@ -1,9 +1,11 @@
 """The map of releases in words: who is affected, and what to do."""
 
 import pandas as pd
+from packaging.version import Version
 
 from normlab.core.finding import listed
-from normlab.core.outcomes import BROKEN_BY_COMPILING, FAULTS, SILENTLY_WRONG, Outcome
+from normlab.core.outcomes import BROKEN_BY_COMPILING, FAULTS, LOSES_A_WEIGHT, SILENTLY_WRONG, Outcome
+from normlab.diagnose.overwriting import KEEP_THE_WEIGHTS
 from normlab.show.release_map import CALL, completed, qualifier, spans, torch_names
 
 KEEP_OUT = (
@@ -11,13 +13,20 @@ KEEP_OUT = (
     "or f = torch.compiler.disable(f) for a function"
 )
 _ALL_RIGHT = "every result is right"
-_UNSAFE = (*FAULTS, Outcome.NOT_RUN)
+_UNSAFE = (*FAULTS, Outcome.UNEXAMINED, Outcome.NOT_RUN)
 _HAPPENS = {
     Outcome.DROPPED: "compiling drops a kernel of",
+    Outcome.OVERWRITTEN: "a compiled backward writes over the weight of",
+    Outcome.AT_RISK: "a compiled backward may write over the weight of",
+    Outcome.UNEXAMINED: "the weights were not examined after a failed analysis of",
     Outcome.WRONG: "compiling spoils the result of",
     Outcome.RAISED: "compiling raises for",
     Outcome.WRONG_IN_EAGER: "even eager is wrong for",
     Outcome.NOT_RUN: "there is no result for",
+}
+_CONSEQUENCES = {
+    (Outcome.DROPPED, Outcome.WRONG): "compiling gives wrong results, with no error,",
+    LOSES_A_WEIGHT: "a compiled backward can write over a layer's weight",
 }
 
 
@@ -109,13 +118,13 @@ def map_answer(cells: pd.DataFrame) -> str:
     """In one sentence, with the gravest outcome first."""
     cells = completed(cells)
     clauses = []
-    if len(spoiled := cells[cells["outcome"].isin(SILENTLY_WRONG)]):
-        ligers = f"{spoiled['liger'].nunique()} of the {cells['liger'].nunique()} Liger releases tried"
-        clauses.append(
-            f"compiling gives wrong results, with no error, on {torch_names(spoiled['stack'], cells)} "
-            f"({listed(spoiled['op'])}, across {ligers})"
-        )
-    for outcome in (Outcome.RAISED, Outcome.WRONG_IN_EAGER):
+    for outcomes, happens in _CONSEQUENCES.items():
+        if len(some := cells[cells["outcome"].isin(outcomes)]):
+            ligers = f"{some['liger'].nunique()} of the {cells['liger'].nunique()} Liger releases tried"
+            clauses.append(
+                f"{happens} on {torch_names(some['stack'], cells)} ({listed(some['op'])}, across {ligers})"
+            )
+    for outcome in (Outcome.RAISED, Outcome.WRONG_IN_EAGER, Outcome.UNEXAMINED):
         if len(some := cells[cells["outcome"] == outcome]):
             clauses.append(f"{_HAPPENS[outcome]} {listed(some['op'])} on {torch_names(some['stack'], cells)}")
     if unknown := (cells["outcome"] == Outcome.NOT_RUN).sum():
@@ -158,6 +167,32 @@ def _choice_of_liger(table: pd.DataFrame) -> str:
     return f"no Liger release tried is safe for every op. Nearest are {'; '.join(nearest)}."
 
 
+def workarounds(cells: pd.DataFrame) -> str:
+    told = f"keep each broken op out of the compiler: {KEEP_OUT}."
+    if cells["outcome"].isin(LOSES_A_WEIGHT).any():
+        told += f" Where only a weight is at risk, it is enough to {KEEP_THE_WEIGHTS}."
+    return told
+
+
+def upgrade_advice(cells: pd.DataFrame) -> list[str]:
+    """The oldest real torch that gets every spoiled call right, where no newer one has a fault."""
+    cells, keys = completed(cells), ["liger", *CALL]
+    spoiled = cells[cells["outcome"].isin(SILENTLY_WRONG)]
+    real = cells[cells["stack"] != "replay"]
+    cure = None
+    for stack in sorted(real["stack"].unique(), key=Version, reverse=True):
+        table = real[real["stack"] == stack]
+        if table["outcome"].isin(_UNSAFE).any():
+            break
+        if set(spoiled[keys].itertuples(index=False)) <= set(table[keys].itertuples(index=False)):
+            cure = stack
+    told = [f"Move to torch {cure} or later: it is the oldest release here that gets all of these right."]
+    told = told if cure and len(spoiled) else []
+    if len(risky := real[real["outcome"].isin(LOSES_A_WEIGHT)]):
+        told.append(f"Do not stop at {torch_names(risky['stack'], cells)}, where a weight can be lost.")
+    return [" ".join(told)] if told else []
+
+
 def map_advice(cells: pd.DataFrame) -> list[str]:
     """For each torch, the Liger releases that are safe. Then what to do for those who can't move."""
     cells = completed(cells)
@@ -168,7 +203,4 @@ def map_advice(cells: pd.DataFrame) -> list[str]:
     advice = [f"On {torch_names(stacks, cells)}, {choice}" for choice, stacks in choices.items()]
     if not cells["outcome"].isin(BROKEN_BY_COMPILING).any():
         return advice
-    return [
-        *advice,
-        f"If you can change neither release, keep each broken op out of the compiler: {KEEP_OUT}.",
-    ]
+    return [*upgrade_advice(cells), *advice, f"If you can change neither release, {workarounds(cells)}"]

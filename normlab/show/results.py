@@ -10,6 +10,7 @@ import pandas as pd
 from normlab.core.errors import UsageError
 from normlab.core.finding import Finding, listed, symptom
 from normlab.core.measurement import Measurement
+from normlab.core.tested import untested
 from normlab.diagnose import gaps
 from normlab.params.notebook import planted_kinds
 from normlab.show import display, tables, wording
@@ -97,7 +98,7 @@ class Results:
     def gaps(self) -> list[str]:
         """A sentence for each thing that was not judged."""
         own = gaps.of_cases(self.measurements, self.environment["device"] != "cpu", self.requires_gradients)
-        return list(dict.fromkeys(own + self.further_gaps))
+        return list(dict.fromkeys(untested(self.environment) + own + self.further_gaps))
 
     @property
     def _allowed_faults(self) -> list[str]:

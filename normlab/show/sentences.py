@@ -108,20 +108,24 @@ def _kernel_of(finding: Row) -> str:
     return f"{kernel} from {name}'s {finding['module']}" if finding.get("module") else f"{kernel} from {name}"
 
 
-def _dropped(finding: Row, rows: Sequence[Row], environment: Row) -> str:
+def _dropped(finding: Row, environment: Row) -> str:
     case, kernel, installed = finding["case"], _kernel_of(finding), wording.torch_release(environment)
     release = wording.OLD_TORCH if case["mode"] == "replay" else installed
-    told = f"On {release}, compiling removes {kernel}, so its result is uninitialised memory."
-    own = [row for row in rows if row["target"] == finding["target"]]
-    is_kept = ("compiled", "ok") in _by(own, "mode", "verdict") and not _spoiled_by("compiled", own)
-    is_newer = case["mode"] == "replay" and environment.get("fallback") == "new"
-    return f"{told} {installed} keeps the kernel." if is_kept and is_newer else told
+    return f"On {release}, compiling removes {kernel}, so its result is uninitialised memory."
 
 
-def of_finding(finding: Row, rows: Sequence[Row], environment: Row) -> str:
+def _lost_weight(finding: Row, environment: Row) -> str:
+    release = wording.MENDED if finding["case"]["mode"] == "mended" else wording.torch_release(environment)
+    fate = wording.weight_fate(finding.get("seen_in"))
+    return f"With {release}, compiling keeps {_kernel_of(finding)}, but {fate}."
+
+
+def of_finding(finding: Row, environment: Row) -> str:
     """What is broken, and for a dropped kernel on which torch."""
     if finding["kind"] == "kernel-dropped":
-        return _dropped(finding, rows, environment)
+        return _dropped(finding, environment)
+    if finding["kind"] == "weight-overwritten" and finding["location"]:
+        return _lost_weight(finding, environment)
     place = finding.get("module") or finding.get("location")
     where = f", in {place}" if place else ""
     return wording.sentence(f"{wording.name(finding['target'])} has a fault: {finding['kind']}{where}")
@@ -132,7 +136,7 @@ def compiling(results: Results, target: str) -> str:
     rows = _rows(results.where(target=target))
     for finding in results.faults:
         if finding.kind == "kernel-dropped" and target in (finding.case.target, finding.case.name):
-            return f"Yes. {_dropped(finding_record(finding), rows, results.environment)}"
+            return f"Yes. {_dropped(finding_record(finding), results.environment)}"
     compiled = [row for row in rows if row["mode"] != "eager"]
     if any(_spoiled_by(mode, rows) for (mode,) in _by(compiled, "mode")):
         return f"Yes. {of_rows(rows)}"
@@ -156,7 +160,7 @@ def outcome(results: Results) -> str:
     if results.planted:
         return f"The check finds the fault that was planted in {name} as a demonstration: {listed(kinds)}."
     if results.faults:
-        first = of_finding(finding_record(results.faults[0]), _rows(results), results.environment)
+        first = of_finding(finding_record(results.faults[0]), results.environment)
         return f"{first} It also has {listed(kinds[1:])}." if kinds[1:] else first
     if results.unchecked:
         return f"There is no verdict on {name}. {results.unchecked}"

@@ -13,22 +13,22 @@ _USUAL_IMPLEMENTATIONS = ("triton", "torch", "inductor", "liger", "cudnn", "two-
 
 
 def loss_curves(losses: pd.DataFrame) -> Picture:
-    note = (
-        f"Linear, LayerNorm, linear, trained with Adam on one batch. Fresh memory held zeros. {REPLAY_NOTE}"
-    )
+    note = "Linear, LayerNorm, linear, trained with SGD on one batch. Fresh memory held zeros."
+    note += f" {REPLAY_NOTE}" * bool((losses["mode"] == "replay").any())
     # Curves that agree would hide each other, so each has a panel.
-    curves = losses.groupby(["target", "mode"], sort=False)
+    curves = losses.groupby(["target", "mode", "remedy"], sort=False)
     columns = min(4, len(curves))
     grid = -(-len(curves) // columns), columns
     title, size = "Training loss of a small model", (11, 1 + 2.6 * grid[0])
     with canvas(title, losses.attrs["environment"], grid, size, note, sharex=True, sharey=True) as picture:
         for axis in picture.axes.flat[len(curves) :]:
             axis.set_visible(False)
-        for axis, ((target, mode), curve) in zip(picture.axes.flat, curves, strict=False):
+        for axis, ((target, mode, remedy), curve) in zip(picture.axes.flat, curves, strict=False):
             axis.plot(curve["step"], curve["loss"], color=COLOURS[0], marker=".")
-            axis.set(
-                title=literal(f"{wording.name(target)}\n{wording.mode(mode)}"), xlabel="step", yscale="log"
-            )
+            heading = "\n".join(filter(None, [wording.name(target), wording.mode(mode), remedy]))
+            axis.set(title=literal(heading), xlabel="step", yscale="log")
+            weight = f"mean weight at the end: {curve['weight'].iloc[-1]:.2f}"
+            axis.text(0.97, 0.97, weight, transform=axis.transAxes, ha="right", va="top", fontsize=9)
         picture.axes[0, 0].set_ylabel("mean squared error")
     return picture
 

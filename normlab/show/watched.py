@@ -31,7 +31,13 @@ class Watched(Results):
     def verdict(self, name: str = "") -> str:
         analysed = [f"The compiler analysed {listed(self.kernels, 6)}."] if self.kernels else []
         is_clean = not self.faults and not self.unjudged
-        return " ".join([*self.unjudged, *analysed, *["No needed launch was seen to be dropped."] * is_clean])
+        return " ".join(
+            [
+                *self.unjudged,
+                *analysed,
+                *["No needed launch was seen to be dropped, and no weight to be at risk."] * is_clean,
+            ]
+        )
 
     def headline(self) -> str:
         return super().headline() if self.faults else " ".join([self.verdict(), *self.further_gaps])

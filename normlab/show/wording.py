@@ -7,6 +7,7 @@ from typing import Any
 
 SPECIMEN_PREFIX = "layernorm_specimens."
 OLD_TORCH = "torch 2.10 and older"  # the releases that replay stands for
+MENDED = "the analysis of torch 2.11"
 SLIGHT, GARBAGE = "slightly less exact", "garbage"
 GARBAGE_SHARE = 0.1  # of the values' own size: past it, not even the first digit holds
 SLIGHT_EXCESS = 10  # times the limit, which is one digit
@@ -51,6 +52,12 @@ def op_name(op: str) -> str:
 
 def torch_release(environment: Mapping[str, Any]) -> str:
     return f"torch {environment['torch'].partition('+')[0]}"
+
+
+def weight_fate(seen_in: str | None) -> str:
+    if seen_in == "values":
+        return "its backward writes over the layer's weight, so every step after the first is wrong"
+    return "the compiler's evidence shows that its backward may write over the layer's weight"
 
 
 def sentence(text: str) -> str:

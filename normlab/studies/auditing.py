@@ -11,7 +11,7 @@ from normlab.core.errors import JobFailed, UsageError
 from normlab.core.measurement import Measurement, Role
 from normlab.core.modes import MODES
 from normlab.core.profile import Outline
-from normlab.diagnose import raising
+from normlab.diagnose import overwriting, raising
 from normlab.diagnose.investigation import pairs_of
 from normlab.diagnose.model.auditing import Audit, rounding_note
 from normlab.diagnose.model.script import reproducer
@@ -92,16 +92,17 @@ def _explain(compiled: list[Measurement], audit: Audit) -> None:
     session = audit.session
     own = [each for each in compiled if each.case.mode != "replay" or SAME_PROGRAM not in audit.gaps]
     for measurement in own:
-        known = tuple(
-            dict.fromkeys(path for each in audit.findings if each.workaround for path in each.modules)
-        )
-        if measurement.faulty and known:  # what another mode has shown may be all there is
+        # A launch that one mode keeps, at the cost of a weight, is dropped in another. Both are told.
+        drops = any(launch.dropped for launch in measurement.evidence.analysed)
+        told = [each for each in audit.findings if not (drops and each.kind == overwriting.KIND.name)]
+        known = tuple(dict.fromkeys(path for each in told if each.workaround for path in each.modules))
+        if known and audit.is_spoiled(measurement):  # what another mode has shown may be all there is
             measurement = session.measure(measurement.case.but(excluded=known))
-        if measurement.faulty and not any(each.module == "" for each in audit.findings):
+        if audit.is_spoiled(measurement) and not any(each.module == "" for each in told):
             audit.explain_compiled(measurement)
     audit.add_failed_analyses(pairs_of(session, own))
     audit.findings += raising.raised_findings(own, raising.compiled_kind)
-    audit.findings += [note for each in own for note in rounding_note(each)][:1]
+    audit.findings += [note for each in own if not audit.is_spoiled(each) for note in rounding_note(each)][:1]
 
 
 def audit(

@@ -1,28 +1,32 @@
 """`doctor`: what compiling breaks with the torch and the Liger that are installed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
-from normlab.core.cases import REFERENCE, Case
+from normlab.core.cases import IN_A_MODEL, REFERENCE, Case
 from normlab.core.errors import UsageError
 from normlab.core.finding import listed
 from normlab.core.outcomes import BROKEN_BY_COMPILING, SILENTLY_WRONG, Outcome
+from normlab.core.tested import untested
 from normlab.diagnose.outcome import outcome_of
 from normlab.params.parameters import parse
 from normlab.session.releases import installed_liger
 from normlab.session.session import shared_session
 from normlab.show import display
 from normlab.show.progress import progress
-from normlab.show.release_sentences import KEEP_OUT, broken_ops
+from normlab.show.release_sentences import broken_ops, workarounds
 from normlab.show.wording import OLD_TORCH, torch_release
 from normlab.studies import version_map
 
 MODES = ("compiled", "replay")
-_PROBE = "layernorm_specimens.drop_after_failure"
+_PROBE = "layernorm_specimens.weight_after_failure"
 _SAYS = {
     Outcome.DROPPED: "Compiling drops a kernel of {}, so the result is whatever memory held.",
+    Outcome.OVERWRITTEN: "A compiled backward wrote over the weight of {}. That was seen in its values.",
+    Outcome.AT_RISK: "A compiled backward may write over the weight of {}. That is from the compiler's "
+    "evidence: no value was seen to change.",
     Outcome.WRONG: "Compiling spoils the result of {}.",
     Outcome.RAISED: "Compiling raises for {}.",
     Outcome.WRONG_IN_EAGER: "Even eager is wrong for {}; normlab check can tell why.",
@@ -47,25 +51,14 @@ class Diagnosis:
 def _without_liger(mode: str, torch: str) -> Diagnosis:
     session = shared_session()
     reference, example = f"{_PROBE}:reference", f"{_PROBE}:example"
-    case = Case(
-        f"{_PROBE}:copy",
-        mode,
-        "fp32",
-        (1,),
-        op=REFERENCE,
-        backward=False,
-        reference=reference,
-        example=example,
-    )
+    case = Case(f"{_PROBE}:gain", mode, "fp32", (1,), op=REFERENCE, reference=reference, example=example)
+    case = case.but(sequence=IN_A_MODEL)
     with session.time_limit(version_map.TIME_LIMIT):
         found = outcome_of((session.measure(case), session.measure(case.in_eager())))
-    opening = "Liger is not installed, so a small kernel whose analysis fails was tried."
-    if found["outcome"] == Outcome.DROPPED:
-        return Diagnosis([opening, f"On {torch}, compiling drops such a kernel, with no error."], [], True)
-    if found["outcome"] == Outcome.ANALYSIS_FAILED:
-        return Diagnosis(
-            [opening, f"On {torch}, compiling keeps such a kernel, and its result is right."], [], False
-        )
+    opening = "Liger is not installed, so a small layer was tried, whose kernel torch cannot analyse."
+    if found["outcome"] in (*SILENTLY_WRONG, Outcome.ANALYSIS_FAILED):
+        told = _SAYS[Outcome(found["outcome"])].format(f"that layer on {torch}")
+        return Diagnosis([opening, told], [], found["outcome"] in SILENTLY_WRONG)
     return Diagnosis(
         [opening], [], False, f"that settles nothing here: {found['outcome']}. {found['detail']}"
     )
@@ -75,7 +68,7 @@ def _remedies(cells: pd.DataFrame) -> list[str]:
     if not cells["outcome"].isin(BROKEN_BY_COMPILING).any():
         return []
     return [
-        f"To stay on these releases, keep each of those ops out of the compiler: {KEEP_OUT}.",
+        f"To stay on these releases, {workarounds(cells)}",
         "The notebook 04_versions shows which other releases are safe.",
     ]
 
@@ -90,7 +83,7 @@ def _with_liger(liger: str, mode: str, torch: str) -> Diagnosis:
     told = [
         says.format(listed(ops)) for outcome, says in _SAYS.items() if (ops := broken_ops(cells, (outcome,)))
     ]
-    opening = f"Liger {liger} on {torch}: {judged} small bf16 calls were judged, forward and backward."
+    opening = f"Liger {liger} on {torch}: {judged} small bf16 calls were judged, each as in a model."
     sentences = [opening, *(told or ["Each of them is right when compiled."] * bool(judged))]
     sentences += _remedies(cells)
     unjudged = ""
@@ -108,4 +101,5 @@ def doctor(mode: str = "compiled") -> Diagnosis:
         raise UsageError(f"mode: choose from {', '.join(MODES)}")
     torch = f"{OLD_TORCH} (in replay)" if mode == "replay" else torch_release(shared_session().environment)
     liger = installed_liger()
-    return _with_liger(liger.version, mode, torch) if liger else _without_liger(mode, torch)
+    diagnosis = _with_liger(liger.version, mode, torch) if liger else _without_liger(mode, torch)
+    return replace(diagnosis, sentences=diagnosis.sentences + untested(shared_session().environment))

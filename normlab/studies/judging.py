@@ -94,13 +94,13 @@ def differences(named: dict[str, Case]) -> pd.DataFrame:
 
 
 def train(chosen: Iterable[Case], steps: int = 40) -> pd.DataFrame:
-    """The loss at each step of a small model built around each case's target."""
+    """The loss and the norm's mean weight, at each step of a small model built around each case's target."""
     session, chosen = shared_session(), list(chosen)
     session.prepare(chosen)
     rows = [
-        {"target": case.name, "mode": case.mode, "step": step, "loss": loss}
+        {"target": case.name, "mode": case.mode, "remedy": case.usage.cure or "", "step": step} | figures
         for case in progress(chosen, "training", unit="model")
-        for step, loss in enumerate(session.remembered(Train(case, parse("steps", steps))))
+        for step, figures in enumerate(session.remembered(Train(case, parse("steps", steps))))
     ]
     losses = pd.DataFrame(rows)
     losses.attrs["environment"] = environment()

@@ -11,7 +11,7 @@ from typing import Any
 from packaging.version import Version
 
 from normlab.core.cache import cache_folder
-from normlab.core.cases import REFERENCE, Case, LigerCall
+from normlab.core.cases import IN_A_MODEL, REFERENCE, Case, LigerCall
 from normlab.core.errors import HostError, UsageError, unknown
 from normlab.core.files import write_whole
 from normlab.core.outcomes import SILENTLY_WRONG, Outcome
@@ -46,9 +46,8 @@ class Cell:
     @property
     def case(self) -> Case:
         reference = f"normlab.ops.liger:{self.call.op}"
-        return Case(
-            self.target, self.mode, self.dtype, (1,), op=REFERENCE, reference=reference, liger_call=self.call
-        )
+        case = Case(self.target, self.mode, self.dtype, (1,), op=REFERENCE, reference=reference)
+        return case.but(liger_call=self.call, sequence=IN_A_MODEL)
 
 
 def chosen_releases(wanted: Sequence[str]) -> list[str]:
@@ -95,7 +94,7 @@ def _without_running(cell: Cell) -> Summary | None:
 def _row(cell: Cell, environment: dict[str, Any], found: Summary) -> Row:
     stack = {name: environment[name] for name in ("device", "triton", "python") if name in environment}
     place = {"torch": environment["torch"].partition("+")[0], "mode": cell.mode, "liger": cell.liger}
-    return stack | place | asdict(cell.call) | {"dtype": cell.dtype} | found
+    return stack | place | asdict(cell.call) | {"dtype": cell.dtype, "steps": 2} | found
 
 
 def measured(session: Session, cells: Sequence[Cell]) -> Iterator[tuple[Cell, Row]]:

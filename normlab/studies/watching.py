@@ -9,6 +9,7 @@ from typing import Any
 
 from normlab.core.errors import unknown
 from normlab.core.privacy import public_path
+from normlab.core.tested import untested
 from normlab.diagnose import watched
 from normlab.session import scripts
 from normlab.session.session import Session
@@ -46,7 +47,7 @@ def watch(
         watched.findings(run.processes, case),
         environment,
         call=f"python {case.target}",  # without the arguments, which may hold secrets
-        further_gaps=watched.gaps(run.processes),
+        further_gaps=untested(environment) + watched.gaps(run.processes),
         kernels=tuple(dict.fromkeys(launch.kernel for launch in launches)),
         failure=_failure(run),
         nothing_judged=watched.nothing_judged(run.processes),

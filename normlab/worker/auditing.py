@@ -71,16 +71,7 @@ def _against(baseline: Baseline, over_nan: Tensors, over_number: Tensors) -> dic
             return _unwritten(both[0], count)
         return max(both, key=lambda each: (each.verdict != "ok", each.excess))
 
-    def may_be_rounding(comparison: Comparison) -> bool:
-        return comparison.verdict == "wrong" and comparison.excess < float("inf")
-
-    tensors = {name: compared(name) for name in baseline.noise}
-    # Only a doubt is worth more runs: one nudge may have missed the tie that the compiled run crossed.
-    while (
-        doubtful := [name for name, each in tensors.items() if may_be_rounding(each)]
-    ) and baseline.nudge():
-        tensors |= {name: compared(name) for name in doubtful}
-    return _with_roles(tensors, baseline)
+    return _with_roles({name: compared(name) for name in baseline.noise}, baseline)
 
 
 def _gaps(tensors: dict[str, Comparison], baseline: Baseline) -> list[str]:
@@ -99,16 +90,18 @@ def _gaps(tensors: dict[str, Comparison], baseline: Baseline) -> list[str]:
     return gaps
 
 
-def _run_compiled(function: Callable[..., Any], baseline: Baseline) -> tuple[dict[str, Comparison], Launches]:
+def _run_compiled(
+    function: Callable[..., Any], baseline: Baseline
+) -> tuple[dict[str, Comparison], Launches, tuple[str, ...]]:
+    """Its verdicts, its launches, and the tensors that it wrote over."""
     unit = baseline.unit
     with memory.holding("nan", unit.device):
         torch.compiler.cudagraph_mark_step_begin()
         over_nan = {name: tensor.clone() for name, tensor in baseline.judged(unit.step(function)).items()}
     with recording() as launches, memory.holding("poison", unit.device):
         torch.compiler.cudagraph_mark_step_begin()
-        over_number = baseline.judged(unit.step(function, between_passes=launches.begin_backward))
-    with torch.compiler.set_stance("force_eager"):
-        return _against(baseline, over_nan, over_number), launches
+        results = unit.step(function, between_passes=launches.begin_backward)
+    return _against(baseline, over_nan, baseline.judged(results)), launches, baseline.overwritten_in(results)
 
 
 @contextmanager
@@ -127,14 +120,16 @@ def _kept_out(whole: Unit, paths: tuple[str, ...]) -> Iterator[None]:
 def measure(case: Case, whole: Unit, baseline: Baseline) -> Measurement:
     if case.mode == "eager":
         evidence = gather(baseline.launches, Compilation(), compiled=False)
-        return Measurement(case, _in_eager(baseline), replace(evidence, gaps=tuple(baseline.gaps)))
+        evidence = replace(evidence, overwritten=baseline.overwritten, gaps=tuple(baseline.gaps))
+        return Measurement(case, _in_eager(baseline), evidence)
     with ExitStack() as stack:
         stack.enter_context(_kept_out(whole, case.excluded))
         stack.enter_context(modules.settings_for_models(whole.device))
         function, options = stack.enter_context(curing(baseline.unit.function, case.usage.cure))
         function, compilation = stack.enter_context(compiling(function, case.mode, **options))
-        tensors, launches = _run_compiled(function, baseline)
-        evidence = replace(gather(launches, compilation, compiled=True), gaps=tuple(_gaps(tensors, baseline)))
+        tensors, launches, overwritten = _run_compiled(function, baseline)
+        evidence = gather(launches, compilation, compiled=True)
+        evidence = replace(evidence, overwritten=overwritten, gaps=tuple(_gaps(tensors, baseline)))
     return Measurement(case, marked_uncompiled(tensors, evidence), evidence)
 
 

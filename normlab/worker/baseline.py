@@ -1,4 +1,7 @@
-"""A unit's eager results, and how far rounding alone moves each of them."""
+"""A unit's eager results, and how far rounding alone moves each of them.
+
+All of it is measured before anything is compiled, so no compiled run can widen its own limits.
+"""
 
 from statistics import median
 
@@ -15,7 +18,7 @@ from normlab.ops.op import Tensors
 from normlab.worker import memory
 from normlab.worker.internals.launches import recording
 
-MOST_NUDGES = 8
+NUDGES = 8
 AGREES_WITHIN = 3.0  # times the effect of a nudge. Beyond it, the wider copy computes something else
 LONG_SUM_ERROR = 1e-3  # of a gradient's size. GPT-2's sums over its vocabulary cost about 1e-4 in fp32
 WIDE_COPIES = 4  # the parameters, their gradients, and room for the activations
@@ -29,12 +32,8 @@ class Baseline:
             over_nan = unit.step()
         with recording() as self.launches, memory.holding("poison", unit.device):
             eager = unit.step(between_passes=self.launches.begin_backward)
-        before = unit.named_arguments(unit.arguments) | unit.buffers
-        changed = [
-            name
-            for name, now in eager.state.items()
-            if name not in before or not same_bits(now, before[name])
-        ]
+        changed = self._changed_by_forward(eager)
+        self.overwritten = eager.overwritten
         self.roles = dict.fromkeys(eager.outputs, Role.OUTPUT) | dict.fromkeys(changed, Role.WRITTEN)
         self.roles |= dict.fromkeys(eager.gradients, Role.GRADIENT)
         self.eager = self.judged(eager)
@@ -42,10 +41,21 @@ class Baseline:
             name: count_poisoned(self.eager[name], [tensor]) for name, tensor in self.judged(over_nan).items()
         }
         del over_nan
-        self._nudges = 0
         self.noise = self._noise(self.eager)
-        self.nudge()
+        self._nudge(0)
         self._use_wider_copy()
+        for number in range(1, NUDGES):  # one may miss the tie that a compiled run crosses
+            self._nudge(number)
+
+    def _changed_by_forward(self, results: StepResults) -> list[str]:
+        before = self.unit.named_arguments(self.unit.arguments) | self.unit.buffers
+        state = results.state
+        return [name for name in state if name not in before or not same_bits(state[name], before[name])]
+
+    def overwritten_in(self, results: StepResults) -> tuple[str, ...]:
+        """What a step changed, besides the state that eager's forward writes, which is judged instead."""
+        in_forward = [name for name in self._changed_by_forward(results) if name not in self.roles]
+        return (*results.overwritten, *in_forward)
 
     def judged(self, results: StepResults) -> Tensors:
         every = results.state | results.outputs | results.gradients
@@ -67,15 +77,12 @@ class Baseline:
             for name, eager in self.eager.items()
         }
 
-    def nudge(self) -> bool:
-        """Runs it with each weight moved by about a rounding. False once that has been done enough."""
-        if self._nudges == MOST_NUDGES:
-            return False
+    def _nudge(self, number: int) -> None:
+        """Runs it with each weight moved by about a rounding."""
         # In opposite pairs, so that a near tie, as in a router, is crossed by one of the two.
-        pair, side = divmod(self._nudges, 2)
+        pair, side = divmod(number, 2)
         size = torch.finfo(self.unit.coarsest_dtype).eps / 2 * (-1) ** side
         generator = torch.Generator(self.unit.device).manual_seed(pair)
-        self._nudges += 1
 
         def moved(tensor: torch.Tensor) -> torch.Tensor:
             noise = torch.randn(tensor.shape, generator=generator, device=self.unit.device).to(tensor.device)
@@ -85,7 +92,6 @@ class Baseline:
             results = self.judged(self.unit.step(nudge=moved))
         for name, tensor in results.items():
             self.noise[name].add_nudged(tensor)
-        return True
 
     def _fits(self, wide: torch.dtype) -> bool:
         """A GPU says so itself when memory runs out, but a host kills the process."""

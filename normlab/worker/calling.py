@@ -10,7 +10,14 @@ from typing import Any
 import torch
 
 from normlab.compare.tensors import same_bits, torch_dtype
-from normlab.core.cases import AFTER_INFERENCE, OVERLAPPING, SECOND_BACKWARD, SECOND_SHAPE, UPDATED
+from normlab.core.cases import (
+    AFTER_INFERENCE,
+    IN_A_MODEL,
+    OVERLAPPING,
+    SECOND_BACKWARD,
+    SECOND_SHAPE,
+    UPDATED,
+)
 from normlab.core.measurement import Comparison, Reason, Role
 from normlab.ops.op import Malformed, Op, Tensors
 from normlab.ops.operands import as_in_a_model, copies, laid_out, other_values
@@ -78,12 +85,22 @@ class Step:
         self.tensors = tensors | {name: self.tensors[name] for name in self.op.parameters}
         self.leaves |= leaves
 
+    def _with_the_same_parameters(self) -> "Step":
+        other = Step(self.function, self.op)
+        other.tensors |= {name: self.tensors[name] for name in self.op.parameters}
+        other.leaves |= {name: self.leaves[name] for name in self.op.parameters if name in self.leaves}
+        return other
+
+    def take_a_first_step(self) -> None:
+        """Whatever it does to the parameters stays, as in training."""
+        earlier = self._with_the_same_parameters()
+        earlier.forward()
+        earlier.backward()
+
     def infer_with_the_same_parameters(self) -> None:
         """As validation does before a training step, and so does reentrant checkpointing."""
-        earlier = Step(self.function, self.op)
-        earlier.tensors |= {name: self.tensors[name] for name in self.op.parameters}
         with torch.no_grad():
-            earlier.forward()
+            self._with_the_same_parameters().forward()
         # A target that overwrites its parameters has another fault, which must not show here as well.
         self._write_own_values(self.op.parameters)
 
@@ -172,6 +189,8 @@ def _run(function: Callable[..., Any], op: Op, call: Call, hold_stream: Callable
         step.update_in_place()
     if sequence == AFTER_INFERENCE:
         step.infer_with_the_same_parameters()
+    if sequence == IN_A_MODEL:
+        step.take_a_first_step()
     alone = nullcontext(lambda: None)
     with _between_other_calls(function, op) if sequence == OVERLAPPING else alone as run_next_layer:
         step.forward(inference_mode)

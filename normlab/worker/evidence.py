@@ -18,6 +18,7 @@ def gather(launches: Launches, compilation: Compilation, compiled: bool) -> Evid
         lowered=tuple(dict.fromkeys(compilation.analyses.lowered)),
         analysis_failures=tuple(dict.fromkeys(launch.failure for launch in analysed if launch.failure)),
         analysed=analysed,
+        donations=tuple(compilation.analyses.donations),
         scalar_types={own(name): types for name, types in launches.scalars.items()},
         widened=compilation.widened,
         programs=tuple(map(scrub, compilation.programs)),

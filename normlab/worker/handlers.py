@@ -5,7 +5,6 @@ import platform
 import shutil
 from collections import OrderedDict
 from functools import singledispatchmethod
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ import triton
 from normlab.compare.tensors import pieces, spacing
 from normlab.core.cases import MODEL, Case, LigerCall
 from normlab.core.errors import NotApplicable, UsageError
-from normlab.core.host import host_memory_bytes
+from normlab.core.host import host_memory_bytes, processor
 from normlab.core.measurement import Measurement, Reason
 from normlab.core.profile import Layer, Outline, Profile, ScriptParts
 from normlab.ops import liger
@@ -28,12 +27,6 @@ from normlab.worker.failures import failure
 from normlab.worker.internals import analysis, compiler, emulation
 
 KEPT_ELEMENTS = 2**23  # over all the cases whose tensors are kept for a closer look
-
-
-def _processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(names, platform.machine())}, {len(os.sched_getaffinity(0))} cores"
 
 
 def _array(tensor: torch.Tensor) -> jobs.Array:
@@ -79,7 +72,7 @@ class Handlers:
         on_gpu = self.device == "cuda"
         return {
             "device": torch.cuda.get_device_name() if on_gpu else "cpu",
-            "processor": _processor(),
+            "processor": processor(),
             "memory_bytes": torch.cuda.mem_get_info()[1] if on_gpu else host_memory_bytes(),
             "kernels": "native" if on_gpu else "interpreted",
             "torch": str(torch.__version__),
@@ -161,7 +154,7 @@ class Handlers:
         return closest_variant(calls)
 
     @handle.register
-    def _train(self, job: jobs.Train) -> list[float]:
+    def _train(self, job: jobs.Train) -> list[dict[str, float]]:
         return training.loss_curve(self.builder.norm(job.case.but(unit_parameters=True)), job.steps)
 
     @handle.register

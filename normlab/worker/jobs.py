@@ -80,7 +80,7 @@ class FitVariant(Job[tuple[Variant, float]]):
 
 
 @dataclass(frozen=True)
-class Train(CaseJob[list[float]]):
+class Train(CaseJob[list[dict[str, float]]]):
     steps: int
 
 

@@ -85,14 +85,14 @@ def _run_as_in_a_model(op: Op, habits: Habits | None) -> Run:
     alone = run(op)
     # After a failed analysis, torch takes the kernel to write over every argument.
     is_taken_to_write = written_over or alone.evidence.analysis_failures
-    if op.case.mode == "eager" or not is_taken_to_write or not _has_raised(alone):
+    if op.case.mode == "eager" or alone.evidence.embedded or not is_taken_to_write or not _has_raised(alone):
         return alone
-    done = run(op, made_inside=written_over)
+    done = run(op, embedded=True)
     if _has_raised(done) and not written_over:
         return alone
     does = f"makes {listed(written_over)}" if written_over else "uses its outputs"
     gap = f"It compiles only where the graph itself {does}, so that is how it was judged."
-    done.evidence = replace(done.evidence, embedded=True, gaps=(*done.evidence.gaps, gap))
+    done.evidence = replace(done.evidence, gaps=(*done.evidence.gaps, gap))
     return done
 
 

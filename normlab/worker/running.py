@@ -1,21 +1,20 @@
 """Runs a case's calls: in its mode, a few times, over changing poison."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from normlab.compare.tensors import count_poisoned, is_poison, pieces
+from normlab.core.cases import IN_A_MODEL
 from normlab.core.evidence import Evidence
 from normlab.core.modes import CUDA_GRAPH_MODES
+from normlab.ops.neighbours import between_layers, with_layers
 from normlab.ops.op import Op
 from normlab.worker.calling import Call, call_once
 from normlab.worker.evidence import gather
-from normlab.worker.internals import autotuning, bounds, precision
+from normlab.worker.internals import autotuning, bounds, host_tensors, precision
 from normlab.worker.internals.compiler import compiling
 from normlab.worker.internals.curing import curing
 
@@ -32,30 +31,15 @@ class Run:
         return count_poisoned(present[0], present[1:]) if len(present) == len(tensors) else 0
 
 
-def _embedded(op: Op, operands: tuple[str, ...]) -> Callable[..., Any]:
-    """The compiler lets backward write over a tensor inside the graph, but not over an input or an output."""
-    tensors = dict(op.operands)
-    with op.bound(tensors) as arguments:
-        copied = [any(leaf is tensors.get(name) for name in operands) for leaf in tree_flatten(arguments)[0]]
-    function = op.function
-
-    def with_copies(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = tree_flatten((args, kwargs))
-        leaves = [leaf.clone() if copy else leaf for leaf, copy in zip(leaves, copied, strict=True)]
-        args, kwargs = tree_unflatten(leaves, structure)
-        return tree_map_only(torch.Tensor, torch.clone, function(*args, **kwargs))
-
-    return with_copies
-
-
-def run(op: Op, made_inside: tuple[str, ...] | None = None) -> Run:
-    """With `made_inside`, the graph copies those operands and the outputs, as the layers around it would."""
+def run(op: Op, embedded: bool = False) -> Run:
+    """With `embedded`, the op lies between two other layers, whether or not its case asks for that."""
+    embedded = embedded or op.case.usage.sequence == IN_A_MODEL
     case, compiled = op.case, op.case.mode != "eager"
     content: str | torch.Tensor = case.memory
     if case.memory == "freed result":
         content = next(iter(call_once(op.function, op, "nan").results.values()), "nan")
     with ExitStack() as stack:
-        function = op.function if made_inside is None else _embedded(op, made_inside)
+        function = between_layers(op.function) if embedded else op.function
         function, options = stack.enter_context(curing(function, case.usage.cure))
         if not case.autotune:
             stack.enter_context(autotuning.first_config_only())
@@ -68,16 +52,20 @@ def run(op: Op, made_inside: tuple[str, ...] | None = None) -> Run:
             stack.enter_context(autotuning.enough_warps())
         checked = stack.enter_context(bounds.checking()) if case.usage.bounds_checked else None
         function, compilation = stack.enter_context(compiling(function, case.mode, **options))
+        function = with_layers(function, bool(op.written)) if embedded else function
         # A fresh eager case is the control for state that earlier calls leave behind.
         for earlier in op.earlier() if compiled or not case.fresh else ():
             call_once(function, earlier, "nan")
         call = partial(call_once, function, op)
+        _ = op.operands, op.upstream  # made before anything is watched
 
         # Launches are recorded in one call only, since a target's fastest path may step aside for that.
         with ExitStack() as watching:
             tf32 = (
                 watching.enter_context(precision.watching_tf32()) if case.reference and not compiled else None
             )
+            if op.device == "cpu" and not compiled:
+                watching.enter_context(host_tensors.following())
             first = recorded = call("nan", record=not compiled)
         tensors = first.results | first.extras
         has_poison = any(is_poison(piece).any() for tensor in tensors.values() for piece in pieces(tensor))
@@ -92,6 +80,7 @@ def run(op: Op, made_inside: tuple[str, ...] | None = None) -> Run:
             overwritten=tuple(
                 dict.fromkeys(name for each in (*done.over_nan, done.shown) for name in each.overwritten)
             ),
+            embedded=embedded,
             tf32=bool(tf32 and tf32.used) or op.multiplies_in_tf32,
             strays=tuple(checked.strays) if checked else (),
             gaps=tuple(checked.unchecked) if checked else (),

@@ -60,7 +60,8 @@ def _watch(record: _Record, mode: str) -> None:
     def save() -> None:
         with record.lock:
             launches = tuple(dict.fromkeys(analyses.launches()))
-            record.save(ProcessEvidence(launches, tuple(analyses.failed), record.graphs, emulated))
+            failed, donations = tuple(analyses.failed), tuple(analyses.donations)
+            record.save(ProcessEvidence(launches, failed, donations, record.graphs, emulated))
 
     def count_graph() -> None:
         record.graphs += 1

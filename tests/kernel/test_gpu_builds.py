@@ -1,7 +1,7 @@
 """The kernels build for six GPUs, and ask none for more threads or shared memory than it has.
 
 A build takes about a second, so the GPUs and the ops take turns at the tuning's boundaries. With
-NORMLAB_ALL_BUILDS=1 the long tests build every combination.
+NORMLAB_ALL_BUILDS=1 the sweep builds every combination.
 """
 
 import os
@@ -53,13 +53,13 @@ def test_a_wide_forward_fits_amds_threads():
     _assert_fits("gfx942", LAYER_NORM, "forward", 32768, BF16)
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 @pytest.mark.parametrize("gpu", GPUS)
 def test_the_last_step_of_backward_fits(gpu):
     _assert_fits(gpu, LAYER_NORM, "finish", 768, BF16)
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("gpu", GPUS)
@@ -72,7 +72,7 @@ def test_every_boundary_of_the_tuning_fits(gpu, direction, dtype):
             _assert_fits(gpu, norm, direction, width, dtype)
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("gpu", "norm", "dtype"),
     [("sm_86", LAYER_NORM, FP32), ("sm_120", ADD_RMS_NORM, BF16), ("gfx942", RMS_NORM, BF16)],
@@ -87,7 +87,7 @@ def test_the_boundaries_that_a_small_shared_memory_adds_fit(gpu, norm, dtype):
         _assert_fits(gpu, norm, "backward", width, dtype)
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 @pytest.mark.parametrize(("gpu", "width"), [("sm_86", 3584), ("sm_90", 8192), ("sm_100", 16384)])
 def test_a_16_bit_input_with_a_stream_in_fp32_fits(gpu, width):
     _assert_fits(gpu, ADD_LAYER_NORM, "backward", width, BF16, residual=FP32, dsum=FP32)

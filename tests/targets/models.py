@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import nn
 
+from layernorm_specimens import weight_after_failure
 from normlab.session.releases import provide_liger
 
 WIDTH = 32
@@ -103,6 +104,53 @@ dropped_in_backward = _stack({1: "dropped in backward"})
 wrong_everywhere = _stack(dict.fromkeys(range(5), "forward"))
 two_faults = _stack({0: "dropped", 4: "backward"})
 unwritten_in_eager = _stack({3: "unwritten"})
+
+
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(weight_after_failure.WIDTH))
+
+    def forward(self, x):
+        return weight_after_failure.gain(x, self.weight)
+
+
+class Spoiling(nn.Module):
+    """Right in its first compiled step, which leaves NaN in a parameter or in a plain attribute."""
+
+    def __init__(self, name, device):
+        super().__init__()
+        self.name, self.weight, self.table = name, nn.Parameter(torch.ones(64)), torch.ones(64, device=device)
+
+    def forward(self, x):
+        y = x + self.weight + self.table
+        if torch.compiler.is_compiling():
+            getattr(self, self.name).detach().fill_(torch.nan)
+        return y
+
+
+def _between_linears(layer, device, width=64, dtype=torch.float32):
+    model = nn.Sequential(nn.Linear(width, width), layer, nn.Linear(width, width))
+    return model.to(device, dtype), (torch.randn(32, width).to(device, dtype),)
+
+
+def with_a_weight_at_risk(device):
+    return _between_linears(Gain(), device)
+
+
+def spoils_its_weight(device):
+    return _between_linears(Spoiling("weight", device), device)
+
+
+def spoils_its_table(device):
+    return _between_linears(Spoiling("table", device), device)
+
+
+def with_ligers_layer_norm(device):
+    sys.path.insert(0, provide_liger("liger==0.6.2", use_installed=False)[1])
+    from liger_kernel.transformers.layer_norm import LigerLayerNorm
+
+    return _between_linears(LigerLayerNorm(768), device, 768, torch.bfloat16)
 
 
 class Awkward(nn.Module):

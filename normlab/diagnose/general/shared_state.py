@@ -1,6 +1,14 @@
 """Changes only the other calls that are made around the one that is judged."""
 
-from normlab.core.cases import AFTER_INFERENCE, AFTER_OTHER_SIZES, OVERLAPPING, SECOND_BACKWARD, UPDATED, Case
+from normlab.core.cases import (
+    AFTER_INFERENCE,
+    AFTER_OTHER_SIZES,
+    IN_A_MODEL,
+    OVERLAPPING,
+    SECOND_BACKWARD,
+    UPDATED,
+    Case,
+)
 from normlab.core.finding import Kind
 from normlab.core.measurement import Measurement
 from normlab.diagnose.detector import Detector, Explanation
@@ -23,6 +31,8 @@ _SEQUENCES = {
     "training call that follows with the same parameters is wrong, though it is right alone.",
     AFTER_OTHER_SIZES: "Calls with other sizes come first, as with sequences of varying length. The last "
     "call is wrong, though it is right alone, so something that depends on a size was kept.",
+    IN_A_MODEL: "It lies between two other layers, and takes two steps with the same parameters. The second "
+    "is wrong, though one call alone is right.",
     SECOND_BACKWARD: "Backward runs twice with retain_graph=True, as for two losses. The second is wrong, "
     "so the first changed something that forward had saved.",
 }
@@ -44,6 +54,8 @@ def probes(trials: Trials) -> list[Case]:
     if trials.profile.has_eval_mode:
         cases += [case.but(no_grad=case.backward, eval_mode=True) for case in training]
     cases += [base.but(sequence=AFTER_INFERENCE) for base in trials.bases if base.backward]
+    if not set(trials.run(trials.base).evidence.overwritten) & set(trials.profile.parameters):
+        cases += [base.but(sequence=IN_A_MODEL) for base in trials.bases if base.backward]
     if _can_repeat_backward(trials):
         cases += [base.but(sequence=SECOND_BACKWARD) for base in trials.bases]
     return cases

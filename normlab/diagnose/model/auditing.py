@@ -8,7 +8,7 @@ from normlab.core.evidence import AnalysedLaunch
 from normlab.core.finding import Finding, listed, symptom
 from normlab.core.measurement import Measurement, Role
 from normlab.core.profile import Outline
-from normlab.diagnose import compiling, dropped, eager, miscompiled
+from normlab.diagnose import compiling, dropped, eager, miscompiled, overwriting
 from normlab.diagnose.general import unwritten_memory
 from normlab.diagnose.model.locating import Descent, launching_modules
 from normlab.diagnose.trials import Trials
@@ -124,6 +124,28 @@ class Audit:
             findings.append(self._placed(finding, group, _pass_at_fault(whole) if is_forward else "backward"))
         return findings
 
+    def _owner(self, tensor: str) -> str:
+        """The innermost module that runs, of those on the path to a parameter."""
+        while tensor not in self.outline.modules:
+            tensor = tensor.rpartition(".")[0]
+        return tensor
+
+    def _lost_weights(self, whole: Measurement, in_eager: Measurement) -> list[Finding]:
+        if not overwriting.loses_a_weight((whole, in_eager)):
+            return []
+        changed, findings = overwriting.newly_overwritten((whole, in_eager)), []
+        for donations in overwriting.by_place(whole.evidence.donations) or [[]]:
+            launches = [each.launch for each in donations if each.launch]
+            paths = launching_modules(launches, whole, self.outline)
+            paths = paths or list(dict.fromkeys(map(self._owner, changed))) or [""]
+            finding = overwriting.finding_of(changed, donations, f"With {whole.case}", whole.case)
+            findings.append(self._placed(finding, paths, "backward" if donations else "step"))
+        return findings
+
+    def is_spoiled(self, whole: Measurement) -> bool:
+        in_eager = self.session.measure(whole.case.in_eager())
+        return bool(whole.faulty) or overwriting.loses_a_weight((whole, in_eager))
+
     def _miscompiled(self, whole: Measurement) -> list[Finding]:
         paths = self._descend(whole.case)
         self.announce("finding the stage, and a cure")
@@ -139,7 +161,8 @@ class Audit:
     def explain_compiled(self, whole: Measurement) -> None:
         in_eager = self.session.measure(whole.case.in_eager())
         for _ in range(MOST_ROUNDS):
-            found = self._lost_launches(whole, in_eager) or self._miscompiled(whole)
+            found = self._lost_launches(whole, in_eager) or self._lost_weights(whole, in_eager)
+            found = found or self._miscompiled(whole)
             if any(finding.workaround is None for finding in found):
                 self.findings += found
                 self.gaps.append(
@@ -150,9 +173,9 @@ class Audit:
             excluded = (*whole.case.excluded, *(path for finding in found for path in finding.modules))
             whole = self.session.measure(whole.case.but(excluded=excluded))
             self.findings += [
-                replace(each, summary=f"{each.summary} {_confirmation(whole)}") for each in found
+                replace(each, summary=f"{each.summary} {self._confirmation(whole)}") for each in found
             ]
-            if not whole.faulty:
+            if not self.is_spoiled(whole):
                 return
         self.gaps.append(
             f"The model is still wrong after {MOST_ROUNDS} faults were set aside. Fix those first."
@@ -170,10 +193,9 @@ class Audit:
             placed = self._placed(finding, paths, "forward" if is_forward else "backward")
             self.findings.append(placed if paths[0] else finding)
 
-
-def _confirmation(without: Measurement) -> str:
-    if without.faulty:
-        return "With that kept out of the compiler the model is still wrong, so there is another fault."
-    if not without.ran:
-        return f"With that kept out of the compiler the model gave no result: {without.first.detail}."
-    return "With that kept out of the compiler, the model is right again."
+    def _confirmation(self, without: Measurement) -> str:
+        if self.is_spoiled(without):
+            return "With that kept out of the compiler the model is still wrong, so there is another fault."
+        if not without.ran:
+            return f"With that kept out of the compiler the model gave no result: {without.first.detail}."
+        return "With that kept out of the compiler, the model is right again."

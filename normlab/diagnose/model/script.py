@@ -20,6 +20,8 @@ GROSS = 0.25  # of the size of a result
 def reproducer(finding: Finding, session: Session) -> str:
     case, ops = finding.case, PACKAGE / "ops"
     tolerance, limits = GROSS, {}
+    if finding.kind == "weight-overwritten":  # it needs the layers around the module
+        case = case.but(part=None)
     if finding.kind == "miscompiled":  # for the others, the module has not been measured alone
         measurement = session.measure(case)
         faulty = {name: measurement.tensors[name] for name in measurement.faulty}
@@ -42,6 +44,7 @@ def reproducer(finding: Finding, session: Session) -> str:
         imports=IMPORTS_GO_HERE,
         capture=capture_source(case),
         steps=source_in(ops / "model" / "stepping.py", "restoring", "run_backward", "as_activations"),
+        donated=source_in(ops / "neighbours.py", "donated_storages"),
         options=MODES[case.mode].options,
         fallback=MODES[case.mode].fallback,
         replay=replay_source(case),

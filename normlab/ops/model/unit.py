@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.parameter import is_lazy
 
-from normlab.compare.tensors import dtype_name
+from normlab.compare.tensors import dtype_name, same_bits
 from normlab.core.cases import NO_DROPOUT, PLAIN_ATTENTION
 from normlab.ops.callables import signature_of
 from normlab.ops.example.arguments import positional_names
@@ -33,6 +34,11 @@ class StepResults:
     outputs: Tensors
     state: Tensors  # arguments and buffers, after the forward
     gradients: Tensors
+    overwritten: tuple[str, ...]  # the weights that the step changed, and the state that its backward changed
+
+
+def _plain_attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in ("_parameters", "_buffers")}
 
 
 @dataclass
@@ -44,7 +50,7 @@ class Unit:
     seed: int
     autocast: torch.dtype | None = None
     with_gradients: bool = True
-    free_tensors: Tensors = field(default_factory=dict)  # those that a plain function closes over
+    free_tensors: Tensors = field(default_factory=dict)  # the parameters that a plain function closes over
     coarsest_dtype: torch.dtype = torch.float32  # that it computes in
     steadied: str | None = None
 
@@ -63,6 +69,25 @@ class Unit:
     @property
     def buffers(self) -> Tensors:
         return self._owned(lambda module: module.named_buffers(recurse=False))
+
+    @cached_property
+    def _untouched(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """Each weight with a copy of it. A tensor that a module merely holds counts as one."""
+        held = self._owned(lambda module: iter(find_tensors(_plain_attributes(module), depth=2).items()))
+        weights = (held | self.parameters).items()
+        return {name: (each, each.detach().clone()) for name, each in weights if not is_lazy(each)}
+
+    @contextmanager
+    def _keeping_weights(self) -> Iterator[list[str]]:
+        """Afterwards the list names those that the block changed, and they are as they were before it."""
+        untouched, changed = self._untouched, list[str]()
+        try:
+            yield changed
+        finally:
+            for name, (tensor, copy) in untouched.items():
+                if tensor.shape == copy.shape and not same_bits(tensor, copy):
+                    changed.append(name)
+                    tensor.data.copy_(copy)
 
     def named_arguments(self, arguments: Arguments) -> Tensors:
         args, kwargs = arguments
@@ -97,6 +122,7 @@ class Unit:
             return tensor.to(wide) if wide else nudge(tensor) if nudge and not parameters else tensor
 
         with ExitStack() as stack:
+            changed = stack.enter_context(self._keeping_weights())
             stack.enter_context(restoring(modules))
             if self.steadied == NO_DROPOUT:
                 zero_dropout(modules)
@@ -122,4 +148,6 @@ class Unit:
             inputs = self.parameters | self.named_arguments(leaves)
             trainable = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
             gradients = run_backward(result, trainable, self.coarsest_dtype) if backward else {}
-        return StepResults(outputs, state, gradients)
+            now = {} if wide else self.named_arguments(arguments) | self.buffers
+            changed += [name for name in state if name in now and not same_bits(now[name], state[name])]
+        return StepResults(outputs, state, gradients, tuple(changed))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from normlab.ops.norm.op import NormOp
 
 FEATURES = 8
+RATE = 1.0
 
 
 class SmallModel:
@@ -23,19 +24,22 @@ class SmallModel:
         self.features = normal(case.rows, FEATURES)
         self.labels = torch.tanh(self.features @ normal(FEATURES, 1))
         into, out_of = normal(FEATURES, case.width), normal(case.width, 1) / case.width**0.5
-        start = into, op.operands["weight"], op.operands["bias"], out_of
-        self.parameters = [tensor.float().clone().requires_grad_() for tensor in start]
-        self.optimiser = torch.optim.Adam(self.parameters, lr=0.02)
+        weight, bias = op.operands["weight"], op.operands["bias"]
+        start = into, torch.zeros_like(bias), weight, bias, out_of
+        self.parameters = [torch.nn.Parameter(tensor.to(weight.dtype, copy=True)) for tensor in start]
+        self.optimiser = torch.optim.SGD(self.parameters, lr=RATE / case.width)
 
-    def step(self, norm: Callable[..., torch.Tensor]) -> float:
-        into, weight, bias, out_of = self.parameters
-        operands = {"x": self.features @ into, "weight": weight, "bias": bias}
-        dtype = self.op.operands["x"].dtype
-        args, kwargs = self.op.binding.arguments(
-            {name: tensor.to(dtype) for name, tensor in operands.items()}
-        )
-        loss = F.mse_loss(norm(*args, **kwargs).float() @ out_of, self.labels)
+    def loss(self) -> torch.Tensor:
+        """The function to compile."""
+        into, shift, weight, bias, out_of = self.parameters
+        x = F.linear(self.features.to(into.dtype), into.T, shift)
+        args, kwargs = self.op.binding.arguments({"x": x, "weight": weight, "bias": bias})
+        return F.mse_loss((self.op.function(*args, **kwargs) @ out_of).float(), self.labels)
+
+    def step(self, compiled_loss: Callable[[], torch.Tensor]) -> dict[str, float]:
+        """The loss, and the mean of the norm's weight afterwards."""
+        loss = compiled_loss()
         self.optimiser.zero_grad()
         loss.backward()
         self.optimiser.step()
-        return loss.item()
+        return {"loss": loss.item(), "weight": self.parameters[2].float().mean().item()}

@@ -23,8 +23,9 @@ from torch.fx import Graph
 from torch.fx.experimental import proxy_tensor
 from triton.runtime.jit import JITFunction
 
-from normlab.core.evidence import AnalysedLaunch, AnalysisFailure, Cause
+from normlab.core.evidence import AnalysedLaunch, AnalysisFailure, Cause, Donation
 from normlab.worker.internals import causes
+from normlab.worker.internals.donation import buffer_name, donated_inputs
 from normlab.worker.internals.liveness import launches_in, needed_launches
 from normlab.worker.internals.patching import replaced
 from normlab.worker.internals.replay import ANALYSIS, replaying
@@ -82,6 +83,7 @@ class Analyses:
     _launches: dict[int, _Launch] = field(default_factory=dict)
     _earlier: dict[AnalysedLaunch, None] = field(default_factory=dict)  # from before a reset of Dynamo
     failed: dict[AnalysedLaunch, None] = field(default_factory=dict)  # even if no graph came of it
+    donations: dict[Donation, None] = field(default_factory=dict)
 
     def launches(self) -> tuple[AnalysedLaunch, ...]:
         """Dynamo may abandon a traced graph and try again. Only its last attempt counts."""
@@ -128,12 +130,23 @@ class Analyses:
         self.on_change()
 
     def add_scheduled_graph(self, graph: Any) -> None:
+        writers: dict[str | None, tuple[AnalysedLaunch, str]] = {}
         for operation in graph.operations:
             if isinstance(operation, UserDefinedTritonKernel):
                 launch = self._launch_at(operation.fx_node)
                 launch.scheduled = True
                 launch.needed |= not launch.traced  # with no graph to go by
                 launch.generated |= operation.get_operation_name() not in graph.removed_operations
+                for argument in operation.kwargs:
+                    if launch.failure or argument in launch.taken_to_write:
+                        name = buffer_name(operation.kwargs[argument])
+                        writers.setdefault(name, (launch.as_evidence(), argument))
+        for name, is_parameter in donated_inputs(graph):
+            shape = "x".join(map(str, graph.graph_inputs[name].get_size()))
+            donation = Donation(shape, is_parameter, *writers.get(name, (None, "")))
+            # An activation that the kernel really writes is its scratch space, in eager too.
+            if is_parameter or not donation.launch or donation.argument not in donation.launch.writes:
+                self.donations[donation] = None
         self.on_change()
 
 

@@ -50,6 +50,18 @@ def _round_to_fp8(values: np.ndarray, dtype: torch.dtype) -> np.ndarray:
     return torch.from_numpy(clipped).to(dtype).view(torch.uint8).numpy()
 
 
+def _float_to_integer(values: np.ndarray, dtype: Any) -> np.ndarray:
+    """A GPU saturates, at 16 bits or more. NaN gives 0, or the top bit where either type has 64 bits."""
+    bits = max(np.dtype(dtype).itemsize * 8, 16)
+    wide = np.dtype(f"{np.dtype(dtype).kind}{bits // 8}")
+    lowest, highest, exact = np.iinfo(wide).min, np.iinfo(wide).max, values.astype(np.float64)
+    result = np.where((exact > lowest) & (exact < highest + 1), exact, 0).astype(wide)
+    result[exact <= lowest], result[exact >= highest + 1] = lowest, highest
+    if 8 in (wide.itemsize, values.itemsize):
+        result[np.isnan(exact)] = lowest or 1 << (bits - 1)
+    return result.astype(dtype)
+
+
 def _through_fp32(operation: Callable[..., Any]) -> Callable[..., Any]:
     def apply(builder: Any, *operands: Any) -> Any:
         if not any(map(_is_bf16, operands)):
@@ -72,7 +84,10 @@ def _rounding_casts(cast: Callable[..., Any]) -> Callable[..., Any]:
             return TensorHandle(_round_to_fp8(values, _FP8[target.scalar.name]), target.scalar)
         if target.scalar.is_bf16():
             return TensorHandle(round_to_bf16(values), tl.bfloat16)
-        return TensorHandle(values.astype(interpreter._get_np_dtype(target.scalar)), target.scalar)
+        dtype = interpreter._get_np_dtype(target.scalar)
+        if source.dtype.scalar.is_floating() and target.scalar.is_int() and not target.scalar.is_bool():
+            return TensorHandle(_float_to_integer(values, dtype), target.scalar)
+        return TensorHandle(values.astype(dtype), target.scalar)
 
     return apply
 
@@ -106,6 +121,9 @@ def _fused_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 def _binary(builder: Any, left: Any, right: Any, operation: Callable[..., np.ndarray]) -> Any:
     """The interpreter gives a comparison the type of its operands, and broadcasts it as that type."""
+    if left.data.dtype == np.bool_:  # an integer of one bit wraps, where numpy's sum of truths is an "or"
+        result = operation(left.data.astype(np.int8), right.data.astype(np.int8))
+        return TensorHandle((result & 1).astype(np.bool_), tl.int1)
     result = operation(left.data, right.data)
     if result.dtype == np.bool_:
         return TensorHandle(result, tl.int1)
@@ -125,6 +143,12 @@ def _dot(builder: Any, a: Any, b: Any, total: Any, precision: Any, imprecise_ter
 def _erf(builder: Any, x: Any) -> Any:
     exact = torch.from_numpy(x.data.astype(np.float64)).erf().numpy()
     return TensorHandle(exact.astype(x.data.dtype), x.dtype.scalar)
+
+
+def _histogram(builder: Any, lanes: Any, bins: int, mask: Any = None) -> Any:
+    """A lane that is in no bin is ignored."""
+    counted = (lanes.data >= 0) & (lanes.data < bins) & (True if mask is None else mask.data)
+    return TensorHandle(np.bincount(lanes.data[counted], minlength=bins).astype(np.int32), tl.int32)
 
 
 def _reduce_through_descriptor(builder: Any, kind: Any, descriptor: Any, value: Any, offsets: Any) -> None:
@@ -155,6 +179,7 @@ def patches() -> list[Patch]:
         "create_descriptor_reduce": _reduce_through_descriptor,
         "create_dot": _dot,
         "create_erf": _erf,
+        "create_histogram": _histogram,
         "create_maxnumf": lambda self, a, b: self.binary_op(a, b, np.fmax),
         "create_minnumf": lambda self, a, b: self.binary_op(a, b, np.fmin),
         "get_bf16": lambda _, value: TensorHandle(round_to_bf16(np.array([value])), tl.bfloat16),

@@ -22,7 +22,7 @@ from torch._inductor.graph import GraphLowering
 from triton.compiler.errors import CompilationError
 
 from normlab.core.modes import MODES
-from normlab.worker.internals import analysis
+from normlab.worker.internals import analysis, cpp_cache
 from normlab.worker.internals.patching import replaced
 from normlab.worker.internals.widening import widened_scalars
 
@@ -53,6 +53,7 @@ def configure() -> None:
 def economise() -> None:
     torch._inductor.config.compile_threads = 1  # each compile process would hold a copy of torch
     torch._inductor.config.cpp.vec_isa_ok = True  # saves a trial build per instruction set
+    cpp_cache.enable()
 
 
 def _force(config: Any, name: str, value: Any) -> None:

@@ -4,6 +4,7 @@ Tensors that are asked for on "cuda" are made on the CPU, and their `device` say
 """
 
 import functools
+import inspect
 import sys
 import warnings
 from collections.abc import Callable
@@ -32,6 +33,7 @@ _PROPERTIES = SimpleNamespace(
     shared_memory_per_multiprocessor=233472,
     L2_cache_size=50 * 2**20,
 )
+_AUTOCAST_METHODS = ("__init__", "__enter__", "__exit__")
 _TOLD_THE_TRUTH = ("torch", "triton", "normlab", "triton_layernorm")
 
 
@@ -150,7 +152,7 @@ def _allocate_on_cpu() -> torch.library.Library:
     torch.cuda._lazy_init = _nothing
     # torch asks the driver which device "cuda" means. From 2.9 it can do without.
     getattr(torch._C, "_ensureCUDADeviceGuardSet", _nothing)()
-    torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign, assignment]
+    torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor.to("cpu")  # type: ignore[method-assign, assignment]
     return library
 
 
@@ -172,7 +174,40 @@ def _trace_on_cpu() -> None:
     SubgraphTracer.create_proxy = create_on_cpu  # type: ignore[assignment]
 
 
+def _autocast_on_cpu() -> None:
+    """What launch code asks of CUDA's autocast, as `custom_fwd` does, applies to the tensors that it has."""
+    modes: Any = torch.amp.autocast_mode
+    create, enter, leave, cast = *(vars(modes.autocast)[name] for name in _AUTOCAST_METHODS), modes._cast
+
+    def create_on_cpu(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        self.cuda_before = [] if device_type == "cuda" else None
+        if device_type == "cuda":
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+        create(self, device_type, dtype, *args, **kwargs)
+
+    def set_cuda(enabled: bool, dtype: torch.dtype) -> None:
+        torch.set_autocast_enabled("cuda", enabled)
+        torch.set_autocast_dtype("cuda", dtype)
+
+    def enter_both(self: Any) -> Any:
+        if self.cuda_before is not None:
+            self.cuda_before.append((torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")))
+            set_cuda(self._enabled, self.fast_dtype)
+        return enter(self)
+
+    def leave_both(self: Any, *error: Any) -> Any:
+        if self.cuda_before:
+            set_cuda(*self.cuda_before.pop())
+        return leave(self, *error)
+
+    create_on_cpu.__signature__ = inspect.signature(create)  # type: ignore[attr-defined]
+    for name, method in zip(_AUTOCAST_METHODS, (create_on_cpu, enter_both, leave_both), strict=True):
+        setattr(modes.autocast, name, method)
+    modes._cast = lambda value, device, dtype: cast(value, "cpu" if device == "cuda" else device, dtype)
+
+
 def install() -> None:
+    _autocast_on_cpu()
     _claim_cuda_to_targets()
     _answer_cuda_calls()
     _allocate_on_cpu()

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch._inductor.config
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.variables.misc import AutogradFunctionVariable
@@ -54,6 +55,8 @@ def curing(
     with ExitStack() as stack:
         if cure.opaque_functions:
             stack.enter_context(replaced(AutogradFunctionVariable, "call_apply", _break_the_graph))
+        if not cure.donates:
+            stack.enter_context(torch._functorch.config.patch(donated_buffer=False))
         stack.enter_context(torch._inductor.config.patch(cure.inductor))
         stack.enter_context(replaced(GraphTransformObserver, "_check_disable_pass", skips))
         yield with_dense_slices if cure.dense_slices else function, {"dynamic": False} if cure.static else {}

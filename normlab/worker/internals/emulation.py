@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from normlab.worker.internals import autotuning, bounds, building, cuda_stand_ins, interpreter
+from normlab.worker.internals import autotuning, bounds, building, cuda_stand_ins, host_tensors, interpreter
 
 
 class _StandInDriver:
@@ -43,6 +43,11 @@ def _run_eagerly(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: 
     built = building.build_eager(kernel, args, kwargs)
     if not warmup:
         arguments = interpreter.bind(kernel, args, kwargs)
+        for name, value in arguments.items():
+            if isinstance(value, torch.Tensor) and value.numel() and host_tensors.is_on_host(value):
+                raise ValueError(
+                    f"Triton cannot reach {name}: it was made with no device=, so it is on the host"
+                )
         bounds.launch_on_cpu(kernel, grid, arguments, interpreter.declared_types(kernel))
     return built
 

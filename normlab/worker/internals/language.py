@@ -18,7 +18,7 @@ from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder, 
 from triton.runtime.jit import JITFunction
 
 from normlab.core.errors import CannotEmulate
-from normlab.worker.internals import arithmetic, reductions, rewriting, shortcuts
+from normlab.worker.internals import arithmetic, hints, reductions, rewriting, shortcuts
 from normlab.worker.internals.libdevice import call_external
 from normlab.worker.internals.patching import Patch, applied
 
@@ -91,6 +91,7 @@ def _patches() -> list[Patch]:
         *_cuda_extras(),
         *_block_pointer_methods(),
         *arithmetic.patches(),
+        *hints.patches(),
         *reductions.patches(),
         *shortcuts.patches(),
         *[(tl.tensor, name, _as_method(value)) for name, value in jitted_methods.items()],

@@ -1,7 +1,8 @@
 """Makes the installed torch work out which tensors a Triton kernel writes as torch 2.10 does.
 
-That release builds the kernel with its scalars as constants, and with 2 for each symbolic size. If the
-analysis raises, it takes every Tensor to be written. Inductor's arguments are TensorBoxes, so it finds none.
+That release builds the kernel with its scalars as constants, with 2 for each symbolic size, and without its
+default arguments. It knows fewer of the operations that write. If the analysis raises, it takes every Tensor
+to be written. Inductor's arguments are TensorBoxes, so it finds none.
 
 Reproducer scripts include this file's text, so it imports nothing of normlab's.
 """
@@ -23,6 +24,14 @@ ANALYSIS = next(
     if hasattr(triton_kernel_wrap, name)
 )
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, sympy.Expr)
+KNOWN_WRITES = (
+    "tt.store",
+    "tt.atomic_cas",
+    "tt.atomic_rmw",
+    "tt.descriptor_store",
+    "tt.experimental_descriptor_store",
+    "tt.experimental_tensormap_create",
+)
 
 
 @contextmanager
@@ -30,9 +39,13 @@ def replaying(fallback: str) -> Iterator[None]:
     """With `fallback` "new", a failed analysis counts TensorBoxes too, as in torch 2.11."""
     generate, analyse = triton_kernel_wrap.generate_ttir, getattr(triton_kernel_wrap, ANALYSIS)
     source, log = triton.compiler.compiler.ASTSource, triton_kernel_wrap.log
+    operations = getattr(triton_kernel_wrap, "_KERNEL_ACCESS_OPS", {})  # before that table, none was added
+    known = {name: use for name, use in operations.items() if name in KNOWN_WRITES or not use.write_indexes}
 
     def generate_with_constants(kernel: Any, kwargs: dict[str, Any], *rest: Any) -> Any:
         given = kwargs | (kernel.configs[0].kwargs if getattr(kernel, "configs", None) else {})
+        if left_out := [name for name in getattr(kernel, "arg_names", ()) if name not in given]:
+            raise ValueError(f"Incorrect number of arguments passed to kernel: {left_out} are missing")
         scalars = {
             name: 2 if isinstance(value, SYMBOLIC) else value
             for name, value in given.items()
@@ -64,5 +77,6 @@ def replaying(fallback: str) -> Iterator[None]:
     with (
         patch.object(triton_kernel_wrap, "generate_ttir", generate_with_constants),
         patch.object(triton_kernel_wrap, ANALYSIS, analyse_with_fallback),
+        patch.dict(operations, known, clear=True),
     ):
         yield

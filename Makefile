@@ -37,7 +37,8 @@ test-sweep: $(VENV)/.installed-dev
 	$(PYTEST) -n 2 --part $(PART) -m 'sweep$(if $(filter-out 0/1,$(PART)), and not old_torch)'
 
 test-gpu: $(VENV)/.installed-dev
-	$(PYTEST) -n 8 -m '(gpu or any_device) and not sweep and not old_torch'
+	$(PYTEST) -n 8 -m '(gpu or any_device) and not whole_gpu and not sweep and not old_torch'
+	$(PYTEST) -m whole_gpu
 
 $(VENV)/.installed: pyproject.toml requirements.txt constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "normlab needs Python 3.11 or later: make PYTHON=python3.12")'

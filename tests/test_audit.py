@@ -10,6 +10,7 @@ from helpers import cli, target
 from normlab import UsageError, plots
 from targets import models
 
+pytestmark = pytest.mark.any_device
 long = pytest.mark.long
 
 

@@ -150,6 +150,7 @@ _SCRIPT = """
 import triton
 import triton.language as tl
 
+pytestmark = pytest.mark.any_device
 @triton.jit
 def copy(X, Y, read, written):
     lanes = tl.arange(0, 128)

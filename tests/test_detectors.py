@@ -248,7 +248,7 @@ def test_a_kernel_without_backward_compiles_too():
     assert "_welford" in seen.evidence.launches
 
 
-@pytest.mark.sweep
+@pytest.mark.whole_gpu
 @pytest.mark.gpu
 def test_huge_finds_32_bit_offsets():
     if torch.cuda.mem_get_info()[0] < 60e9:

@@ -185,6 +185,8 @@ def test_the_replay_file_works_on_its_own(tmp_path):
 import sys
 sys.path.insert(0, {str(Path(dropping.__file__).parent)!r})
 import dropping
+
+pytestmark = pytest.mark.any_device
 torch.compiler.config.force_disable_caches = True
 x = torch.ones(8, 16, device="cuda" if torch.cuda.is_available() else "cpu")
 for fallback in ("old", "new"):

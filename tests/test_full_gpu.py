@@ -79,7 +79,7 @@ def test_with_memory_to_spare_the_target_is_blamed(message):
     assert results.one(dtype="bf16").having("raised")
 
 
-@pytest.mark.sweep  # it takes the whole GPU
+@pytest.mark.whole_gpu
 @pytest.mark.gpu
 def test_cublas_cudnn_and_cufft_on_a_full_gpu(request):
     if hasattr(request.config, "workerinput"):

@@ -10,6 +10,7 @@ import triton.language as tl
 from normlab.worker import memory
 from normlab.worker.internals import analysis
 
+pytestmark = pytest.mark.any_device
 PRIVATE_NAMES = [
     "torch._dynamo:maybe_mark_dynamic",
     "torch._dynamo.variables.misc:AutogradFunctionVariable.call_apply",

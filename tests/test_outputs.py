@@ -12,7 +12,7 @@ import pytest
 from helpers import ROOT, cli, one_line
 
 CHECK = ["check", "torch", "--shape", "4,8", "--dtypes", "fp32", "--modes", "eager", "--forward-only"]
-OLD = ROOT / "tests" / "released" / "06_your_kernel.json"
+OLD = ROOT / "tests" / "released" / "2e13ef5" / "06_your_kernel.json"
 
 
 def targets_in(text):

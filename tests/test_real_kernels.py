@@ -6,6 +6,7 @@ import normlab
 from helpers import check_op, kinds, target
 from normlab.studies.checking import chosen_cases
 
+pytestmark = pytest.mark.any_device
 NAMES = [
     "rms_norm",
     "fused_add",

@@ -11,6 +11,7 @@ from helpers import check_op, cli, kinds, target
 from normlab import UsageError, plots
 from normlab.studies.checking import chosen_cases
 
+pytestmark = pytest.mark.any_device
 X = torch.randn(6, 16, generator=torch.Generator().manual_seed(0))
 
 
@@ -89,7 +90,6 @@ def test_a_miscompile_gets_its_stage_and_a_cure(name, op, tensor, cure, run_scri
     fails_until_fixed(finding, run_script, name, op)
 
 
-@pytest.mark.any_device
 @pytest.mark.skipif(not torch.__version__.startswith("2.11."), reason="it is a fault of that release")
 def test_torch_2_11_loses_a_gradient_in_dynamo():
     results = check_op("ops", "gated_in_place", "gated", modes="eager,compiled")

@@ -43,6 +43,7 @@ def test_an_interpreted_launch_does_not_spoil_the_analysis():
     assert not seen.evidence.analysis_failures and seen.having("ok") == ("y", "dx", "dw", "db")
 
 
+@pytest.mark.long
 def test_check_passes_our_kernel():
     assert cli("check", "triton", "--shape", SMALL) == 0
 

@@ -19,8 +19,8 @@ FAULTS = [
 ]
 
 
-def check(kind):
-    return normlab.check(layernorm_specimens.target(kind), shape=SMALL, modes=SPECIMENS[kind])
+def check(kind, dtypes=None):
+    return normlab.check(layernorm_specimens.target(kind), shape=SMALL, dtypes=dtypes, modes=SPECIMENS[kind])
 
 
 def test_every_detector_has_a_specimen():
@@ -47,7 +47,7 @@ def test_a_specimen_gets_its_kind_and_a_script_that_tells_it_from_the_sound_one(
 
 
 def test_a_script_needs_no_help_from_normlab(tmp_path):
-    (tmp_path / "script.py").write_text(check("padding-in-variance").faults[0].script)
+    (tmp_path / "script.py").write_text(check("padding-in-variance", "fp32").faults[0].script)
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
     assert done.returncode == 1 and "y: the RMS error is" in done.stderr
 
@@ -68,14 +68,14 @@ def test_the_sound_one_is_quiet():
 
 
 def test_the_location_is_the_line_of_the_cast():
-    file, line = check("kernel-dropped").faults[0].location.split(":")
+    file, line = check("kernel-dropped", "fp32").faults[0].location.split(":")
     assert file == "layernorm_specimens/kernel_dropped.py"
     assert "n_cols.to(" in layernorm_specimens.source("kernel-dropped").splitlines()[int(line) - 1]
 
 
 @pytest.mark.long
 def test_a_stray_load_is_found_at_its_line_and_by_its_script(tmp_path):
-    (finding,) = check("out-of-bounds").faults
+    (finding,) = check("out-of-bounds", "fp32").faults
     line = int(finding.location.split(":")[1])
     assert finding.kind == "out-of-bounds"
     assert "tl.load(W + cols)" in layernorm_specimens.source("out-of-bounds").splitlines()[line - 1]

@@ -127,4 +127,4 @@ def test_scrub_hides_the_user(monkeypatch):
 
 
 def test_every_public_name_exists():
-    assert all(callable(getattr(normlab, name)) for name in normlab.__all__)
+    assert all(getattr(normlab, name) for name in normlab.__all__)

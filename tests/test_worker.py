@@ -86,6 +86,7 @@ def test_a_function_with_torchs_signature_is_a_target():
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_gpu
 def test_2_to_the_30_elements_leave_host_memory_flat():
     def peak_after(rows):
         assert normlab.judge(normlab.cases("triton", shape=(rows, 4096))).one().having("ok") == (

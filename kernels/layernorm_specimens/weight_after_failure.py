@@ -31,7 +31,9 @@ class Gain(torch.autograd.Function):
     @staticmethod
     def backward(ctx, dy):
         x, weight = ctx.saved_tensors
-        return dy * weight, (dy * x).sum(0)
+        dx = torch.empty_like(x)
+        scale_row[(len(x),)](dy.contiguous(), weight, dx, WIDTH)
+        return dx, (dy * x).sum(0)
 
 
 def gain(x, weight):

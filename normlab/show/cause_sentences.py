@@ -80,7 +80,7 @@ def training(losses: pd.DataFrame) -> str:
     curves = [
         f"from {curve['loss'].iloc[0]:.2g} to {curve['loss'].iloc[-1]:.2g} with "
         f"{wording.name(str(target))} in {mode}{f', with {remedy}' if remedy else ''}, where the mean "
-        f"weight ends at {curve['weight'].iloc[-1]:.2f}"
+        f"weight ends at {curve['mean_weight'].iloc[-1]:.2f}"
         for (target, mode, remedy), curve in losses.groupby(["target", "mode", "remedy"], sort=False)
     ]
     return f"Over {losses['step'].nunique()} steps, a small model's loss goes {'; '.join(curves)}."

@@ -27,7 +27,7 @@ def loss_curves(losses: pd.DataFrame) -> Picture:
             axis.plot(curve["step"], curve["loss"], color=COLOURS[0], marker=".")
             heading = "\n".join(filter(None, [wording.name(target), wording.mode(mode), remedy]))
             axis.set(title=literal(heading), xlabel="step", yscale="log")
-            weight = f"mean weight at the end: {curve['weight'].iloc[-1]:.2f}"
+            weight = f"mean weight at the end: {curve['mean_weight'].iloc[-1]:.2f}"
             axis.text(0.97, 0.97, weight, transform=axis.transAxes, ha="right", va="top", fontsize=9)
         picture.axes[0, 0].set_ylabel("mean squared error")
     return picture

@@ -119,6 +119,7 @@ def test_a_bad_row_does_not_spoil_its_neighbours(bits, width, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [1023, 24000])
+@pytest.mark.whole_gpu
 def test_more_than_two_to_the_31_elements(width):
     if torch.cuda.mem_get_info()[0] < 24 * 2**30:
         pytest.skip("needs 24 GB of free GPU memory")

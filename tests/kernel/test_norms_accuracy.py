@@ -173,6 +173,7 @@ def test_both_passes_read_strided_rows_where_they_lie(view):
 
 @gpu
 @pytest.mark.parametrize("norm", [RMS_NORM, ADD_RMS_NORM], ids=str)
+@pytest.mark.whole_gpu
 def test_strided_rows_more_than_two_to_the_31_elements_apart(norm):
     if torch.cuda.mem_get_info()[0] < 12 * 2**30:
         pytest.skip("needs 12 GB of free GPU memory")

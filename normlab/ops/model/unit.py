@@ -148,6 +148,13 @@ class Unit:
             inputs = self.parameters | self.named_arguments(leaves)
             trainable = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
             gradients = run_backward(result, trainable, self.coarsest_dtype) if backward else {}
+            # A gradient that was written over a weight would be lost when that is put back.
+            weights = {each.untyped_storage().data_ptr() for each, _ in self._untouched.values()}
+            gradients |= {
+                name: each.clone()
+                for name, each in gradients.items()
+                if each.untyped_storage().data_ptr() in weights
+            }
             now = {} if wide else self.named_arguments(arguments) | self.buffers
             changed += [name for name in state if name in now and not same_bits(now[name], state[name])]
         return StepResults(outputs, state, gradients, tuple(changed))

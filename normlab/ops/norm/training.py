@@ -42,4 +42,4 @@ class SmallModel:
         self.optimiser.zero_grad()
         loss.backward()
         self.optimiser.step()
-        return {"loss": loss.item(), "weight": self.parameters[2].float().mean().item()}
+        return {"loss": loss.item(), "mean_weight": self.parameters[2].float().mean().item()}

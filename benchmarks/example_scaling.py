@@ -1,11 +1,12 @@
-"""How the time of a check with a reference grows with its example: python benchmarks/example_scaling.py"""
+"""How a check with a reference grows with its example: python benchmarks/example_scaling.py [ROWS ...]"""
 
-import time
+import sys
 
 import torch
 import torch.nn.functional as F
 
 import normlab as nl
+from footprint import measured
 from normlab.show.records import hardware
 
 WIDTH, ROWS = 1000, (10, 100, 1000)
@@ -17,8 +18,14 @@ def gated(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
 
 if __name__ == "__main__":
     print(hardware(nl.environment()))
-    for rows in (1, *ROWS):  # the first only warms up
-        example = torch.randn(rows, WIDTH), torch.randn(rows, WIDTH)
-        started = time.monotonic()
-        nl.check(gated, reference=gated, example=example, modes="eager").assert_ok()
-        print(f"{rows * WIDTH:,} elements: {time.monotonic() - started:.1f} s")
+    for rows in (1, *(map(int, sys.argv[1:]) if sys.argv[1:] else ROWS)):  # the first only warms up
+
+        def example(device: torch.device, rows: int = rows) -> tuple[torch.Tensor, ...]:
+            return tuple(torch.randn(rows, WIDTH, device=device) for _ in range(2))
+
+        with measured() as used:
+            nl.check(gated, reference=gated, example=example, modes="eager").assert_ok()
+        print(
+            f"{rows * WIDTH:,} elements: {used.seconds:.1f} s, {used.gigabytes:.2f} GB of host memory",
+            flush=True,
+        )

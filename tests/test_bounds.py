@@ -16,6 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from helpers import with_block_pointers
 from normlab.worker.internals import bounds
 
+pytestmark = pytest.mark.any_device
 on_cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="it is about the CPU emulation")
 
 
@@ -150,7 +151,6 @@ _SCRIPT = """
 import triton
 import triton.language as tl
 
-pytestmark = pytest.mark.any_device
 @triton.jit
 def copy(X, Y, read, written):
     lanes = tl.arange(0, 128)

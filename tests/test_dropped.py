@@ -18,6 +18,7 @@ from normlab.session.session import shared_session
 from normlab.worker.internals import compiler, replay
 from targets import dropping
 
+pytestmark = pytest.mark.any_device
 # A copy, its kernel, the cause, and the stage that removes it.
 DROPPED = [
     ("method", "method_kernel", "scalar", "inductor"),
@@ -186,7 +187,6 @@ import sys
 sys.path.insert(0, {str(Path(dropping.__file__).parent)!r})
 import dropping
 
-pytestmark = pytest.mark.any_device
 torch.compiler.config.force_disable_caches = True
 x = torch.ones(8, 16, device="cuda" if torch.cuda.is_available() else "cpu")
 for fallback in ("old", "new"):

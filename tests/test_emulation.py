@@ -1,5 +1,8 @@
 """Kernels and launch code give on the CPU what they give on a GPU. Most of these run on either."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import triton
@@ -48,20 +51,20 @@ def _product(A, B, C, PRECISION: tl.constexpr = "", FORBID: tl.constexpr = False
 def test_a_product_has_the_precision_that_it_asks_for(device, dtype, options, is_tf32):
     a, b = _normal(2, 64, 64, device=device, dtype=dtype)
     c = torch.empty(64, 64, device=device)
-    with precision.watching_tf32() as tf32:
+    with precision.watching_products() as products:
         _product[(1,)](a, b, c, **options)
     if is_tf32:
         a, b = ((operand.view(torch.int32) >> 13 << 13).view(dtype) for operand in (a, b))
-    assert tf32.used == is_tf32
+    assert products == ({"tf32"} if is_tf32 else set())
     torch.testing.assert_close(c.double(), a.double() @ b.double(), rtol=0, atol=5e-5)
 
 
 def test_the_default_precision_can_be_set_in_the_environment(device, monkeypatch):
     monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
     a, b, c = _normal(3, 64, 64, device=device)
-    with precision.watching_tf32() as tf32:
+    with precision.watching_products() as products:
         triton.jit(_product.fn)[(1,)](a, b, c)
-    assert not tf32.used
+    assert not products
     torch.testing.assert_close(c.double(), a.double() @ b.double(), rtol=0, atol=5e-5)
 
 
@@ -419,3 +422,16 @@ def test_cudas_autocast_and_custom_fwd_apply(device, is_compiled):
     results = (torch.compile(both, backend="aot_eager") if is_compiled else both)(torch.eye(4, device=device))
     assert [each.dtype for each in results] == [torch.bfloat16, torch.float32]
     assert not torch.is_autocast_enabled("cuda") and not torch.is_autocast_enabled("cpu")
+
+
+@pytest.mark.long
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it is about the CPU emulation")
+def test_a_build_of_torch_without_cuda_can_compile_a_product():
+    script = """
+import torch
+vars(torch._C).pop("_cuda_getDevice", None)
+from normlab.worker.internals import emulation
+emulation.enable()
+torch.compile(torch.nn.Linear(8, 8).bfloat16())(torch.randn(4, 8).bfloat16())
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

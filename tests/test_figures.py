@@ -7,11 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from normlab import Case, Recipe
-from normlab.compare import tensors
-from normlab.compare.estimate import Estimate
-from normlab.compare.tally import DEFAULT_ATOL, DEFAULT_RTOL
-from normlab.compare.tensors import checksum, spacing, torch_dtype
 from normlab.core.cases import DTYPES
+from normlab.judging import tensors
+from normlab.judging.tally import DEFAULT_ATOL, DEFAULT_RTOL
+from normlab.judging.tensors import checksum, spacing, torch_dtype
 from normlab.ops.norm.binding import bind
 from normlab.ops.norm.op import NormOp
 from normlab.ops.operands import copies, laid_out, layouts_for
@@ -102,7 +101,7 @@ def test_chunking_changes_no_figure(monkeypatch):
     outputs = {name: tensor * 1.01 for name, tensor in outputs.items()}
     op, _ = op_for(case)
     whole = op.compare(outputs)
-    monkeypatch.setattr(tensors, "CHUNK_ELEMENTS", 280)
+    monkeypatch.setattr(tensors, "CACHED_ELEMENTS", 280)
     for name, figures in op.compare(outputs).items():
         assert figures.error_ratio == pytest.approx(whole[name].error_ratio)
         torch.testing.assert_close(figures.distribution.tiles, whole[name].distribution.tiles)
@@ -164,21 +163,4 @@ def test_a_layout_keeps_the_values_and_a_copy_keeps_the_layout(shape):
             (copy.stride(), copy.storage_offset())
             == (view.stride(), view.storage_offset())
             != (dense.stride(), 0)
-        )
-
-
-@seeded
-@given(st.sampled_from(list(DTYPES)), st.sampled_from([-1e4, -torch.inf]), st.integers(0, 999))
-def test_a_mask_hides_no_error_beside_it_and_must_itself_be_there(dtype, mask, seed):
-    dtype = torch_dtype(dtype)
-    true = torch.randn(32, 32, generator=torch.Generator().manual_seed(seed)).double()
-    true = true.masked_fill(torch.ones(32, 32).triu(1).bool(), mask)
-    assert Estimate(true).compare(true.to(dtype), dtype).verdict == "ok"
-    for place, value in (((20, 3), true[20, 3] + 0.5), ((3, 20), 0.0)):
-        got = true.clone()
-        got[place] = value
-        compared = Estimate(true).compare(got.to(dtype), dtype)
-        assert (
-            compared.verdict == "wrong"
-            and f"rows {place[0]} of 32, and in columns {place[1]} " in compared.places
         )

@@ -13,7 +13,7 @@ from helpers import ROOT
 FOLDERS = [
     "core",
     "params",
-    "compare",
+    "judging",
     "ops",
     "worker",
     "session",

@@ -13,8 +13,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from helpers import ROOT
 from normlab import Case, plots, sentences
-from normlab.compare.tally import Tally
 from normlab.core.measurement import ABSOLUTE_OCTAVES, Measurement
+from normlab.judging.tally import Tally
 from normlab.ops.norm.bounds import expected_for
 from normlab.publish import data, pages
 from normlab.publish.folder import Folder
@@ -187,7 +187,7 @@ def compared(y):
     inputs = {"x": torch.tensor([[1.0, 2, 4, 9]]), "weight": torch.ones(4), "bias": torch.zeros(4)}
     expected = expected_for(inputs | {"dy": torch.ones(1, 4)}, Case("torch", shape=(1, 4)))["y"]
     tally = Tally(torch.bfloat16, (1, 4), "cpu")
-    tally.add(torch.tensor([y]), expected)
+    tally.add(torch.tensor([y]), replace(expected, yardsticks=expected.yardsticks.bfloat16().double()))
     return tally.comparison()
 
 

@@ -90,7 +90,7 @@ def test_a_refusal_a_limit_and_a_bug_are_told_apart():
 
 def test_strict_fails_where_a_dtype_went_unjudged(capsys):
     arguments = ["check", target("hostile", "raises"), *FLAGS]
-    assert cli(*arguments) == 0 and cli(*arguments, "--strict") == 2
+    assert cli(*arguments, "--no-strict") == 0 and cli(*arguments) == 2
     assert "Nothing could be judged in mode eager, in fp16" in capsys.readouterr().err
     assert cli(*arguments, "--strict", "--dtypes", "bf16,fp32") == 0
 

@@ -61,10 +61,6 @@ def test_the_usual_cuda_calls_work_anywhere_and_the_others_say_why_not(device):
     assert ("assert x.device.type" in y.detail and "needs a GPU" in y.detail) == (device == "cpu")
 
 
-def test_refusing_one_dtype_is_exit_0():
-    assert cli("check", target("hostile", "raises"), "--shape", SMALL, "--modes", "eager") == 0
-
-
 @pytest.mark.long
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_no_worker_outlives_its_parent(tmp_path, how):

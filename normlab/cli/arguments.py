@@ -22,6 +22,12 @@ def _add_reporting(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--allow", metavar="KIND,...", action="append", help="kinds of fault that count as notes"
     )
+    command.add_argument(
+        "--strict",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="exit 2 if a requested mode, dtype or gradient has no verdict; the default",
+    )
     command.add_argument("--json", metavar="FILE", type=Path, help="save the measurements and findings")
     command.add_argument(
         "--scripts", metavar="DIR", type=Path, help="save a script that reproduces each fault"
@@ -61,9 +67,6 @@ def _parser() -> _Parser:
     )
     check.add_argument(
         "--timeout", default=DEFAULT_TIMEOUT, help="seconds for each case; default: %(default)s"
-    )
-    check.add_argument(
-        "--strict", action="store_true", help="exit 2 if a requested mode, dtype or gradient goes unjudged"
     )
     _add_reporting(check)
 

@@ -69,7 +69,7 @@ def check(arguments: Namespace) -> int:
     names += ["reference", "example", "allow", "parameter_dtype", "autocast"]
     results = checking.check(arguments.target, input_file=arguments.input, **_given(arguments, names))
     _report(results, arguments)
-    return _exit_code(results, strict=arguments.strict or bool(arguments.reference))
+    return _exit_code(results, arguments.strict)
 
 
 def audit(arguments: Namespace) -> int:
@@ -77,7 +77,7 @@ def audit(arguments: Namespace) -> int:
         arguments.model, **_given(arguments, ["modes", "backward", "allow", "seed", "timeout"])
     )
     _report(results, arguments)
-    return _exit_code(results, strict=True)
+    return _exit_code(results, arguments.strict)
 
 
 def _status(record: dict[str, Any]) -> str:

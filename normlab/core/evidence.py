@@ -92,7 +92,7 @@ class Evidence:
     overwritten: tuple[str, ...] = ()  # the operands that the call changed
     left_alone: tuple[str, ...] = ()  # arguments that the reference writes and returns, and the call does not
     embedded: bool = False  # it ran between two other layers of the same graph
-    tf32: bool = False  # some product may have been computed in TF32
+    products: str = ""  # "tf32" or "fp8 accumulator", if some product may have been computed that way
     strays: tuple[Stray, ...] = ()
     printed: str = ""  # the end of what the target wrote to stdout and stderr
     gaps: tuple[str, ...] = ()

@@ -31,7 +31,16 @@ FAULT_KINDS = (
     "target-error",
     "unexplained",
 )
-NOTE_KINDS = ("rounding", "tf32", "scalar-widened", "refused", "compile-error")
+NOTE_KINDS = (
+    "rounding",
+    "tf32",
+    "fp8-accumulator",
+    "other-dtype",
+    "biased",
+    "scalar-widened",
+    "refused",
+    "compile-error",
+)
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,11 @@ class Reason(StrEnum):
     NOT_COMPILED = "not compiled"  # right, but Dynamo captured no graph
     MISSING = "missing"  # a gradient that did not come back
     MALFORMED = "malformed"  # not a tensor of the right shape, dtype and device
+    NOT_A_TENSOR = "not a tensor"  # None, or another value, where the reference has something else
     TF32 = "tf32"  # ok only by TF32's standard
+    FP8 = "fp8 accumulator"  # ok only by the standard of the hardware that adds up fp8 products
+    WEAK = "weak"  # within its limits, but those prove too little
+    NO_LAUNCH = "no launch"  # right, but the target's Triton kernel never ran
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,9 @@ class Comparison:
     error_ratio: float | None = None  # None where the true value is 0, too
     yardstick_ratio: float | None = None
     limit_ratio: float | None = None  # the error ratio past which the verdict is wrong
+    sensitivity: float | None = None  # the least relative error of the whole tensor that would have failed
     far_off: int = 0
+    excused: int = 0  # elements that passed only since they have no certain value, as at a tie
     exact: int = 0
     nan: int = 0
     inf: int = 0
@@ -76,7 +82,10 @@ class Comparison:
     true_rms: float | None = field(default=None, repr=False)
     worst: tuple[int, float] | None = field(default=None, repr=False)  # a far-off element's index and limit
     places: str = field(default="", repr=False)  # where the far-off elements lie, in words
-    zeros_pass: bool = field(default=False, repr=False)
+    is_zero: bool = field(default=False, repr=False)  # the true value, which has an absolute bound then
+    weighted_excess: float = field(default=0.0, repr=False)  # with each element in its own unit
+    bias: str = field(default="", repr=False)  # the side on which nearly all errors lie
+    other_dtype: tuple[str, str] | None = field(default=None, repr=False)  # its own, and the reference's
     checksum: int = field(default=0, repr=False)
     distribution: Distribution | None = field(default=None, repr=False)
 
@@ -85,7 +94,7 @@ class Comparison:
         """The error as a multiple of what is allowed."""
         if self.nan or self.inf or self.error_rms is None or not self.limit_rms:
             return float("inf") if self.verdict in FAULTY else 0.0
-        return self.error_rms / self.limit_rms
+        return max(self.error_rms / self.limit_rms, self.weighted_excess)
 
 
 @dataclass(frozen=True)

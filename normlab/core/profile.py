@@ -24,6 +24,8 @@ class Profile:
     is_recognised: bool = True  # its signature alone shows that the target is meant to be this op
     optional: tuple[str, ...] = ()  # the parameters that it says it can do without
     has_eval_mode: bool = False  # and should give the same results in it
+    kernels: tuple[str, ...] = ()  # the Triton kernels that its code names
+    has_room_for_probes: bool = True  # memory would hold a few more copies of its tensors
     holds_fp16: bool = False  # whose range has no room for very small or large gradients
 
     @property
@@ -37,7 +39,7 @@ class Habits:
     """What a target does on a plain eager call. Its other calls are held to the same."""
 
     has_backward: bool | None = None  # None where no gradient was asked for
-    tf32: bool = False
+    products: str = ""  # as in its evidence
     left_alone: tuple[str, ...] = ()  # arguments that it leaves as they are, and returns a new tensor for
     overwritten: tuple[str, ...] = ()
 

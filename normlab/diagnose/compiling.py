@@ -1,7 +1,9 @@
 """Notes on differences that are no fault. They need no experiment."""
 
+from collections.abc import Callable
+
 from normlab.core.finding import Finding, Kind, listed
-from normlab.core.measurement import Measurement, Reason
+from normlab.core.measurement import Comparison, Measurement, Reason
 from normlab.diagnose.dropped import Pair, analysis_failed, kernel_dropped, modes_of
 from normlab.diagnose.overwriting import weight_overwritten
 
@@ -17,6 +19,24 @@ TF32 = Kind(
     "tl.dot's default.",
     remedy='For full precision, pass input_precision="ieee" or "tf32x3" to tl.dot, or turn off '
     "torch's TF32.",
+    severity="note",
+)
+FP8 = Kind(
+    "fp8-accumulator",
+    cause="Tensor cores add up fp8 products in an accumulator that has fewer bits than fp32.",
+    remedy="For more precision, pass max_num_imprecise_acc to tl.dot, or add up partial results yourself.",
+    severity="note",
+)
+OTHER_DTYPE = Kind(
+    "other-dtype",
+    cause="The target returns another dtype than its reference. Its values were judged all the same.",
+    remedy="Cast the result, if the next layer expects the reference's dtype.",
+    severity="note",
+)
+BIASED = Kind(
+    "biased",
+    cause="The result is truncated, or scaled by a rounded constant. Such errors add up in training.",
+    remedy="Round to nearest, as .to(dtype) does, and keep constants in fp32.",
     severity="note",
 )
 ROUNDING = Kind(
@@ -71,15 +91,37 @@ def compiler_findings(pairs: list[Pair]) -> list[Finding]:
     return kernel_dropped(pairs) + weight_overwritten(pairs) + analysis_failed(pairs) + notes(pairs)
 
 
-def tf32_note(measurements: list[Measurement]) -> list[Finding]:
-    found = [each for each in measurements if each.because(Reason.TF32)]
-    if not found:
-        return []
-    names = found[0].because(Reason.TF32)
-    ratio = found[0].tensors[names[0]].error_ratio or 0
-    summary = (
-        f"With {found[0].case}, {listed(names)} {'is' if len(names) == 1 else 'are'} as exact as "
-        "TF32 allows, "
-        f"and no more: the error ratio of {names[0]} is {ratio:.3g}."
+def _of_hardware(name: str) -> Callable[[Comparison], str]:
+    return lambda tensor: (
+        f"is as exact as {name} allows, and no more: its error ratio is {tensor.error_ratio or 0:.3g}"
     )
-    return [Finding.of(TF32, summary, found[0].case, count=len(found))]
+
+
+_NOTES: list[tuple[Kind, Callable[[Comparison], object], Callable[[Comparison], str]]] = [
+    (TF32, lambda tensor: tensor.reason == Reason.TF32, _of_hardware("TF32")),
+    (FP8, lambda tensor: tensor.reason == Reason.FP8, _of_hardware("an fp8 product")),
+    (
+        OTHER_DTYPE,
+        lambda tensor: tensor.other_dtype,
+        lambda tensor: "is in {}, and the reference's in {}".format(*tensor.other_dtype or ()),
+    ),
+    (
+        BIASED,
+        lambda tensor: tensor.bias and tensor.verdict == "ok" and not tensor.reason,
+        lambda tensor: f"is within its limits, but nearly every error is {tensor.bias}",
+    ),
+]
+
+
+def precision_notes(measurements: list[Measurement]) -> list[Finding]:
+    findings = []
+    for kind, applies, words in _NOTES:
+        found = [
+            (each, name) for each in measurements for name, tensor in each.tensors.items() if applies(tensor)
+        ]
+        for first, name in found[:1]:
+            summary = f"With {first.case}, {name} {words(first.tensors[name])}."
+            findings.append(
+                Finding.of(kind, summary, first.case, count=len({each.case for each, _ in found}))
+            )
+    return findings

@@ -26,8 +26,8 @@ def unjudged(measurements: Iterable[Measurement], requires_gradients: bool = Fal
         if names:
             what = listed(names, 4) if measurement.ran else ""
             groups.setdefault((what, rows[names[0]].detail), []).append(measurement)
-        elif measurement.case.op not in NORMS and all(row.zeros_pass for row in measurement.tensors.values()):
-            groups.setdefault(("", "zeros would pass for every result"), []).append(measurement)
+        elif measurement.case.op not in NORMS and all(row.is_zero for row in measurement.tensors.values()):
+            groups.setdefault(("", "every true result is 0, so zeros would pass"), []).append(measurement)
     sentences = []
     for (what, why), group in groups.items():
         modes, dtypes = (listed(getattr(each.case, key) for each in group) for key in ("mode", "dtype"))
@@ -47,6 +47,15 @@ def of_cases(measurements: list[Measurement], has_gpu: bool, requires_gradients:
     if measurements and not any(each.case.backward for each in measurements):
         gaps.append("Gradients were not asked for.")
     gaps += [gap for each in measurements for gap in each.evidence.gaps]
+    passed = [
+        (name, row) for each in measurements for name, row in each.tensors.items() if row.verdict == "ok"
+    ]
+    if any(row.excused for _, row in passed):
+        name, row = max(passed, key=lambda pair: pair[1].excused)
+        gaps.append(
+            f"{row.excused} of the {row.elements} elements of {name} were excused, since they have no "
+            "certain value, as at a tie."
+        )
     if not any(MODES[each.case.mode].options is not None for each in measurements):
         gaps.append("No compiled mode was asked for.")
     elif any(each.evidence.graphs for each in measurements):
@@ -60,6 +69,10 @@ def of_probes(probes: list[Measurement]) -> list[str]:
     gaps = [gap for each in probes if each.case.usage.bounds_checked for gap in each.evidence.gaps]
     if raised := [each for each in probes if each.having("raised")]:
         gaps.append(f"{len(raised)} of the {len(probes)} probes raised, so those calls were not judged.")
+    if weak := [each for each in probes if each.because(Reason.WEAK)]:
+        gaps.append(
+            f"In {len(weak)} of the {len(probes)} probes, rounding left some tensor without a verdict."
+        )
     by_reason: dict[str, list[Measurement]] = {}
     for each in probes:
         if each.first.verdict == "skipped" and not each.ran:

@@ -80,6 +80,8 @@ def _strays_behind(crashes: list[Measurement], session: Session) -> list[Finding
 
 
 def _eager_probes(trials: Trials) -> list[Measurement]:
+    if not trials.profile.has_room_for_probes:
+        return trials.run_probes([trials.base])
     cases = list(trials.bases)
     cases += [
         case for detector in detectors_for(trials.profile.detectors) for case in detector.probes(trials)
@@ -107,7 +109,7 @@ def _sound_modes(pairs: list[Pair]) -> Iterator[str]:
 def _compiled_probes(asked: list[Pair], passing: set[Case], trials: Trials) -> list[Case]:
     """Replay loses every launch that the installed torch does, but it is the latter that reuses memory."""
     modes = sorted(_sound_modes(asked), key=lambda mode: mode != "replay")
-    if not modes:
+    if not modes or not trials.profile.has_room_for_probes:
         return []
     installed = next((mode for mode in modes if mode != "replay"), modes[0])
     in_a_model = [trials.base.but(dtype=dtype, sequence=IN_A_MODEL) for dtype in trials.dtypes]
@@ -197,6 +199,17 @@ def _probe_and_explain(requested: list[Case], trials: Trials, allowed: tuple[str
     return Investigation(lost_first, probes, left_out)
 
 
+def _without_a_launch(measurement: Measurement, kernels: tuple[str, ...]) -> Measurement:
+    """What a fallback gets right says nothing of the kernel."""
+    detail = f"right, but the target never launched {listed(kernels, 2)}, as behind a fallback to torch"
+    idle = {
+        name: replace(each, verdict="skipped", detail=detail, reason=Reason.NO_LAUNCH)
+        for name, each in measurement.tensors.items()
+        if each.verdict == "ok" or each.reason == Reason.NOT_COMPILED
+    }
+    return replace(measurement, tensors=measurement.tensors | idle)
+
+
 def _finished(finding: Finding, session: Session, allowed: tuple[str, ...]) -> Finding:
     if finding.severity != "fault":
         return finding
@@ -238,11 +251,13 @@ def investigate(
         found = _probe_and_explain(cases, trials, allowed)
         found.gaps, found.profile = [*profile.gaps, *found.gaps], profile
     found.measurements = session.measure_all(cases, True, on_run)
+    if profile and profile.kernels and not any(each.evidence.launches for each in in_eager):
+        found.measurements = [_without_a_launch(each, profile.kernels) for each in found.measurements]
     everything = found.measurements + found.probes
     if not any(finding.severity == "fault" for finding in found.findings):
         # However the phases went, a wrong result must never pass.
         found.findings += _without_eager_result([each for each in everything if each.faulty])
-    found.findings += compiling.tf32_note(found.measurements)
+    found.findings += compiling.precision_notes(found.measurements)
     finished = [_finished(finding, session, allowed) for finding in found.findings]
     found.findings = sorted(finished, key=lambda each: each.severity != "fault")
     return found

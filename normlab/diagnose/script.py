@@ -102,12 +102,12 @@ def _limits(names: tuple[str, ...], measurement: Measurement, parts: ScriptParts
 
 def _helpers(measurement: Measurement) -> str:
     case = measurement.case
-    names = ["copies", "Activation", "as_in_a_model"]
+    names = ["distinct", "is_mostly_unused", "span_of", "copies", "Activation", "as_in_a_model"]
     names += ["laid_out"] * bool(case.input.layout) + ["other_values"] * (
         case.usage.sequence in (OVERLAPPING, UPDATED)
     )
     parts = [source_in(PACKAGE / "ops" / "operands.py", *names)]
-    parts += [source_in(PACKAGE / "ops" / "precision.py", "autocasting")] * case.usage.autocast
+    parts += [source_in(PACKAGE / "judging" / "precision.py", "autocasting")] * case.usage.autocast
     names = ["between_layers", "with_layers"] * measurement.evidence.embedded
     names += ["donated_storages"] * bool(measurement.evidence.donations)
     parts += [source_in(PACKAGE / "ops" / "neighbours.py", *names)] * bool(names)

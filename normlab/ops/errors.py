@@ -11,7 +11,7 @@ from normlab.core.errors import HostError
 from normlab.core.privacy import public_path, scrub
 
 _NOT_THE_USERS = re.compile(
-    r"/normlab/(worker|ops|compare)/|/torch/|/triton/|/numpy/|/importlib/|/python3\.\d+/(?!site-|dist-)|torchinductor"
+    r"/normlab/(worker|ops|judging)/|/torch/|/triton/|/numpy/|/importlib/|/python3\.\d+/(?!site-|dist-)|torchinductor"
     r"|^<(frozen|string|eval_with_key|unknown)"
 )
 _HOST_ERRNOS = (

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from normlab.core.cases import Case
-from normlab.core.measurement import Comparison
+from normlab.core.measurement import Comparison, Reason
 from normlab.core.profile import Profile, ScriptParts
 
 Tensors = dict[str, torch.Tensor]
@@ -17,6 +17,10 @@ Arguments = tuple[list[Any], dict[str, Any]]
 
 class Malformed(Exception):
     """The target's result does not have the form that the op asks for."""
+
+    def __init__(self, message: str, reason: Reason = Reason.MALFORMED) -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class Op(ABC):
@@ -30,7 +34,7 @@ class Op(ABC):
     parameters: tuple[str, ...]  # the operands that a model would own
     written: tuple[str, ...] = ()  # the operands that the reference writes
     returned: tuple[str, ...] = ()  # those of them that it also returns
-    multiplies_in_tf32: bool = False  # torch's own settings let the reference do so
+    products: str = ""  # Reason.TF32 or Reason.FP8, where the reference itself would multiply that way
 
     @property
     @abstractmethod
@@ -51,8 +55,8 @@ class Op(ABC):
         """Names what the target returned: the tensors to judge, and any others. May raise Malformed."""
 
     @abstractmethod
-    def compare(self, results: Tensors, tf32: bool = False) -> dict[str, Comparison]:
-        """Each result against the truth. With `tf32`, products need only be as exact as that."""
+    def compare(self, results: Tensors, products: str = "") -> dict[str, Comparison]:
+        """Each result against the truth. `products` names hardware that they need be no more exact than."""
 
     @abstractmethod
     def truth(self) -> Tensors:

@@ -5,23 +5,60 @@ from collections.abc import Callable
 import torch
 
 
+def distinct(tensor: torch.Tensor) -> torch.Tensor:
+    """Without the repeats of an expanded dimension, so that it can be written to."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
+def is_mostly_unused(storage_bytes: int, views: list[torch.Tensor]) -> bool:
+    return storage_bytes > 2**24 + 4 * sum(view.numel() * view.element_size() for view in views)
+
+
+def span_of(views: list[torch.Tensor], values: list[torch.Tensor]) -> tuple[torch.Tensor, int]:
+    """New memory from the first view to the last, with these values in them, and its offset in the old."""
+    ends = [
+        view.storage_offset()
+        + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
+        for view in views
+    ]
+    start = int(min(view.storage_offset() for view in views)) // 256 * 256  # keeps the alignment
+    count, like = max(int(max(ends)) + 1 - start, 1), values[0]
+    if like.device.type == "cpu":  # pages that nothing touches cost nothing
+        flat = torch.frombuffer(__import__("mmap").mmap(-1, count * like.element_size()), dtype=like.dtype)
+    else:
+        flat = like.new_zeros(count)
+    for view, own in zip(views, values, strict=True):
+        place = distinct(flat.as_strided(view.shape, view.stride(), view.storage_offset() - start))
+        place.copy_(own.view(place.shape))
+    return flat, start
+
+
 def copies(
     tensors: dict[str, torch.Tensor],
     change: Callable[[str, torch.Tensor], torch.Tensor] | None = None,
     device: str | None = None,
 ) -> dict[str, torch.Tensor]:
-    """With the same strides, offsets and shared storage. `change` maps a floating storage to another."""
-    storages, copied = {}, {}
+    """With the same strides, alignment and shared storage. `change` maps floating values to others."""
+    groups: dict[object, dict[str, torch.Tensor]] = {}
     for name, tensor in tensors.items():
-        storage = tensor.untyped_storage()
-        key = storage.data_ptr() or name, tensor.dtype
-        if key not in storages:
-            flat = tensor.new_empty(0).set_(storage)
-            flat = change(name, flat) if change and flat.is_floating_point() else flat
-            storages[key] = flat.to(device or flat.device, copy=True)
-        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-        copied[name] = storages[key].new_empty(0).set_(storages[key].untyped_storage(), *layout)
-    return copied
+        groups.setdefault((tensor.untyped_storage().data_ptr() or name, tensor.dtype), {})[name] = tensor
+
+    def copied(name: str, flat: torch.Tensor) -> torch.Tensor:
+        changed = change(name, flat) if change and (flat.is_floating_point() or flat.is_complex()) else flat
+        return changed.to(device or flat.device, copy=changed is flat)
+
+    found = {}
+    for group in groups.values():
+        (name, first), views = next(iter(group.items())), [each.detach() for each in group.values()]
+        if is_mostly_unused(first.untyped_storage().nbytes(), views):
+            flat, start = span_of(views, [copied(name, distinct(view).flatten()) for view in views])
+        else:
+            flat, start = copied(name, first.new_empty(0).set_(first.untyped_storage())), 0
+        for name, view in group.items():
+            layout = view.storage_offset() - start, view.shape, view.stride()
+            found[name] = flat.new_empty(0).set_(flat.untyped_storage(), *layout)
+            found[name] = found[name].conj() if view.is_conj() else found[name]
+    return {name: found[name] for name in tensors}
 
 
 def laid_out(tensor: torch.Tensor, layout: str) -> torch.Tensor:
@@ -78,7 +115,7 @@ def as_in_a_model(
 
 def other_values(name: str, storage: torch.Tensor) -> torch.Tensor:
     """For a call that only disturbs the one that is judged. Signs stay, for the sake of logarithms."""
-    return (storage.float().roll(1) / 2).to(storage.dtype)
+    return ((storage if storage.is_complex() else storage.float()).roll(1) / 2).to(storage.dtype)
 
 
 def layouts_for(name: str, tensor: torch.Tensor) -> list[str]:

@@ -61,11 +61,11 @@ def _installed_target(value: Any) -> str:
     return f"{found[0]}:{found[1]}" + ".apply" * is_apply
 
 
-def _source(value: Any, storages: dict[int, Call]) -> dict[str, Any]:
+def _source(value: Any, storages: dict[int, Call], small_views: dict[int, Any]) -> dict[str, Any]:
     """For a reproducer script. It is written now, since the object may change before one is asked for."""
     from normlab.params.live_source import Writer
 
-    writer = Writer(storages)
+    writer = Writer(storages, small_views)
     try:
         expression = writer.write(value)
     except Exception as error:  # the check itself does not need it
@@ -99,7 +99,7 @@ def target_of(value: Any, label: str = "") -> str:
     folder.mkdir(exist_ok=True)
     (folder / "object.pickle").write_bytes(packed)
     (folder / "imports.json").write_text(json.dumps({"path": search_path(), "homes": packer.homes()}))
-    (folder / "source.json").write_text(json.dumps(_source(value, packer.storages)))
+    (folder / "source.json").write_text(json.dumps(_source(value, packer.storages, packer.small_views)))
     return f"{folder}/{name}"
 
 

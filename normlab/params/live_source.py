@@ -29,6 +29,7 @@ from normlab.params.recipes import (
     installed_name,
     is_installed,
     is_jitted,
+    method,
     ops_named_in,
     recipe,
     registrations,
@@ -80,7 +81,8 @@ def _was_written(cls: type, name: str) -> bool:
 
 
 class Writer:
-    def __init__(self, storages: dict[int, Call]) -> None:
+    def __init__(self, storages: dict[int, Call], small_views: dict[int, Any]) -> None:
+        self._small_views = small_views
         self.definitions: dict[str, str] = {}  # by provisional name, each after what it needs
         self.storage_list = _provisional("storages", [each.args for each in storages.values()])
         self._storages = list(storages)  # their addresses
@@ -150,6 +152,11 @@ class Writer:
             return self._call(value)
         if isinstance(value, torch.UntypedStorage):
             return self._storage(value)
+        if id(value) in self._small_views:
+            like = {"dtype": value.dtype, "device": str(value.device)}
+            blank = Call(torch.empty_strided, tuple(value.shape), value.stride(), **like)
+            filled = method(blank, "copy_", method(self._small_views[id(value)][1], "detach"))
+            return self._call(method(filled, "requires_grad_", value.requires_grad))
         if name := installed_name(value):
             return self._call(Named(*name))
         if made := recipe(value):

@@ -50,6 +50,8 @@ ADDED_ATTRIBUTES = (
     "_is_torch_compile",
 )
 
+LARGE_STORAGE = 2**26  # bytes
+
 
 def global_names(code: CodeType) -> list[str]:
     steps = [step for part in nested_code(code) for step in dis.get_instructions(part)]
@@ -108,6 +110,8 @@ class Packer(cloudpickle.Pickler):
         super().__init__(self._stream)
         self.storage_folder = storage_folder
         self.storages: dict[int, Call] = {}  # by address
+        self._blanks: dict[int, Call] = {}  # likewise, for those of which only small views are needed
+        self.small_views: dict[int, tuple[Any, Any]] = {}  # each with the copy that travels
         self.imports = Imports()
         self._namespaces: dict[int, Call] = {}
         self._kernel_sources: dict[int, str] = {}
@@ -141,6 +145,8 @@ class Packer(cloudpickle.Pickler):
             self.imports.homes.setdefault(name[0].partition(".")[0], "")
             is_plain = isinstance(value, type | FunctionType) or inspect.isbuiltin(value)
             return NotImplemented if is_plain and value.__qualname__ == name[1] else Named(*name).__reduce__()
+        if self._is_a_small_view(value):
+            return self._view(value).__reduce__()
         if made := recipe(value):
             if is_jitted(value):
                 self._kernel_sources[id(value.fn.__code__)] = kernel_source(value)
@@ -179,6 +185,29 @@ class Packer(cloudpickle.Pickler):
             return rebuilding.LeftBehind, (refusal,)
         raise UsageError(refusal)
 
+    def _is_a_small_view(self, value: Any) -> bool:
+        import torch
+
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or not recipe(value) or value.is_conj():
+            return False
+        storage, is_dense = value.untyped_storage(), 0 not in value.stride()
+        is_small = storage.nbytes() > LARGE_STORAGE + 4 * value.numel() * value.element_size()
+        return is_small and is_dense and not value.is_neg() and storage._cdata not in self.storages
+
+    def _view(self, view: Any) -> Call:
+        """Only its own elements travel. The worker puts them in their places, in memory left blank."""
+        import torch
+
+        storage = view.untyped_storage()
+        blank = Call(rebuilding.blank_storage, storage.nbytes(), str(storage.device))
+        values = view.detach().clone().requires_grad_(view.requires_grad)
+        values = (
+            torch.nn.Parameter(values, view.requires_grad) if type(view) is torch.nn.Parameter else values
+        )
+        self.small_views[id(view)] = view, values
+        layout = view.storage_offset(), tuple(view.shape), view.stride()
+        return Call(rebuilding.placed, values, self._blanks.setdefault(storage._cdata, blank), layout)
+
     def _storage(self, storage: Any) -> Call:
         """Files are named by their content, so an unchanged tensor is written once."""
         import torch
@@ -190,7 +219,9 @@ class Packer(cloudpickle.Pickler):
                 content.tofile(file.with_suffix(".part"))
                 file.with_suffix(".part").rename(file)
             self.storages[storage._cdata] = Call(rebuilding.storage, str(file), str(storage.device))
-        return self.storages[storage._cdata]
+            if blank := self._blanks.get(storage._cdata):  # a small view of it came first
+                self._blanks[storage._cdata] = Call(rebuilding.filled, blank, self.storages[storage._cdata])
+        return self._blanks.get(storage._cdata, self.storages[storage._cdata])
 
     def _namespace(self, scope: dict[str, Any]) -> Call:
         if id(scope) not in self._namespaces:

@@ -88,6 +88,21 @@ def storage(file: str, device: str) -> Any:
     return torch.from_numpy(numpy.fromfile(file, numpy.uint8)).to(device, copy=True).untyped_storage()
 
 
+def blank_storage(size: int, device: str) -> Any:
+    import torch
+
+    return torch.UntypedStorage(size, device=device)
+
+
+def filled(blank: Any, content: Any) -> Any:
+    return blank.copy_(content)
+
+
+def placed(values: Any, storage: Any, layout: tuple[Any, ...]) -> Any:
+    values.data = values.new_empty(0).set_(storage, *layout).copy_(values.detach())
+    return values
+
+
 class LeftBehind:
     """Stands for something in a module that could not be copied, and that may well never be used."""
 

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from normlab.core.cases import MODEL, Case
+from normlab.core.cases import NORMS, Case
 
 LIVE_TENSORS = 15  # of a norm: its two large inputs, a call's copies of them, and the results of three calls
-BYTES_PER_EXAMPLE_ELEMENT = 600  # an example is judged whole, with some dozens of float64 tensors of its size
 INTERPRETED_ROWS_PER_SECOND = 50
 INTERPRETED_LIMITS = {"rows": 2**17, "elements": 2**27}
 MAX_ELEMENTS_BROUGHT_BACK = 2**24
@@ -13,12 +12,12 @@ MAX_ELEMENTS_SIDE_BY_SIDE = 2**23
 
 
 def too_large(case: Case, environment: dict[str, Any]) -> str:
-    if case.op == MODEL:  # its input says little of its size
+    if case.op not in NORMS:  # its largest input says little of its size, so the worker decides
         return ""
     has_gpu = environment["device"] != "cpu"
-    size = BYTES_PER_EXAMPLE_ELEMENT if case.reference else LIVE_TENSORS * (4 if case.dtype == "fp32" else 2)
+    size = LIVE_TENSORS * (4 if case.dtype == "fp32" else 2)
     limits = {"elements": environment["memory_bytes"] // size}
-    if not has_gpu and not case.reference:
+    if not has_gpu:
         limits = {name: min(most, limits.get(name, most)) for name, most in INTERPRETED_LIMITS.items()}
     for name, most in limits.items():
         if getattr(case, name) > most:

@@ -14,7 +14,7 @@ from typing import Any
 
 from normlab.core.cache import cache_folder
 from normlab.core.cleanup import IfKilled
-from normlab.core.errors import JobFailed
+from normlab.core.errors import JobFailed, NotApplicable
 from normlab.core.privacy import public_path, scrub
 from normlab.worker.jobs import Job, Reply
 
@@ -25,7 +25,7 @@ PRINTED_LINES = 8
 _STACK = re.compile(r"^(Fatal Python error|(Current thread|Thread) 0x)", re.MULTILINE)
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LIBRARY = re.compile(
-    r"/(normlab/(worker|ops|compare)|torch|triton|numpy)/|/python3\.\d+/(?!site-packages)|^<"
+    r"/(normlab/(worker|ops|judging)|torch|triton|numpy)/|/python3\.\d+/(?!site-packages)|^<"
 )
 # Time spent here is the checker's own, and says nothing of whether the kernel would hang on a GPU.
 _SLOW_WORK = {
@@ -89,6 +89,7 @@ class Worker:
         assert self._process.stdout is not None
         self._pipe = self._process.stdout.fileno()
         self._output = b""
+        self._role = ""  # whose code it is running, if not the target's
         self._seconds = self._deadline = 0.0
         self.job: Job[Any] | None = None  # what it is working on
         if_killed = IfKilled("kill", "-s", "KILL", "--", f"-{self._process.pid}")
@@ -110,7 +111,7 @@ class Worker:
         return "\n".join(scrub(line)[:200] for line in before_stack.strip().splitlines()[-PRINTED_LINES:])
 
     def send(self, job: Job[Any], liger_folders: dict[str, str | None], seconds: float) -> None:
-        self.job, self._output = job, b""
+        self.job, self._output, self._role = job, b"", ""
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
         with suppress(ConnectionError):  # `poll` reports its death
             self._connection.send((job, liger_folders))
@@ -119,21 +120,34 @@ class Worker:
         """Its reply, once there is one. It reads the output too, since a full pipe would block it."""
         self._read_output()
         try:
-            if self._connection.poll():
-                reply: Reply = self._connection.recv()
+            reply = self._received()
+            if reply:
                 self._read_output()
             elif self._process.poll() is not None:
                 raise EOFError
             elif time.monotonic() > self._deadline:
-                reply = Reply(error=self._timed_out(), spoiled=True)
+                reply = self._lost(self._timed_out())
             else:
                 return None
         except (EOFError, ConnectionError):
-            reply = Reply(error=WorkerLost(self._cause_of_death()), spoiled=True)
+            reply = self._lost(WorkerLost(self._cause_of_death()))
         self.job = None
         if reply.spoiled:
             self.stop()
         return reply
+
+    def _received(self) -> Reply | None:
+        while self._connection.poll():
+            message = self._connection.recv()
+            if isinstance(message, Reply):
+                return message
+            self._role = message
+        return None
+
+    def _lost(self, error: WorkerLost) -> Reply:
+        if not self._role:
+            return Reply(error=error, spoiled=True)
+        return Reply(error=NotApplicable(f"the {self._role} gave no result: {error}"), spoiled=True)
 
     def _read_output(self, timeout: float = 0) -> None:
         if wait([self._pipe], timeout):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from normlab.core.cases import AFTER_OTHER_SIZES, MODEL, Case, Usage, shape_text
-from normlab.core.errors import UsageError
+from normlab.core.errors import NotApplicable, UsageError
 from normlab.core.measurement import Measurement, Reason
 from normlab.core.profile import Habits
 from normlab.core.targets import is_liger
@@ -41,7 +41,9 @@ def _habits(plain: Measurement) -> Habits | None:
         has_backward = True
     elif plain.because(Reason.NO_BACKWARD):
         has_backward = False
-    return Habits(has_backward, plain.evidence.tf32, plain.evidence.left_alone, plain.evidence.overwritten)
+    return Habits(
+        has_backward, plain.evidence.products, plain.evidence.left_alone, plain.evidence.overwritten
+    )
 
 
 class Session:
@@ -188,6 +190,9 @@ class Session:
         if isinstance(error, WorkerLost):
             verdict = "skipped" if isinstance(error, TooSlow) else "crashed"
             measurement = Measurement.without_result(job.case, verdict, str(error))
+            self._lost_after[job] = self._timeout
+        elif isinstance(error, NotApplicable):
+            measurement = Measurement.without_result(job.case, "skipped", str(error), Reason.NOT_APPLICABLE)
             self._lost_after[job] = self._timeout
         elif error:
             raise error

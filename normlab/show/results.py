@@ -26,6 +26,7 @@ class Results:
     call: str | None = None  # how `check` called the target
     allowed: tuple[str, ...] = ()  # the kinds of fault that count as notes
     requires_gradients: bool = False
+    strict: bool = True  # whether `assert_ok` fails on a requested case that has no verdict
     further_gaps: list[str] = field(default_factory=list)  # those that the measurements do not show
 
     @cached_property
@@ -110,6 +111,8 @@ class Results:
         no_fault = f"No fault was found in {name}" if name else "No fault was found"
         if self.unchecked:
             return self.unchecked
+        if self.unjudged and not failing:
+            return f"Part of {name or 'it'} has no verdict, and the rest has no fault."
         if self._allowed_faults:
             return f"{no_fault} besides {listed(self._allowed_faults)}, which is allowed."
         if failing:
@@ -132,7 +135,8 @@ class Results:
         problems = [repr(display.finding(finding_record(finding))) for finding in self.faults]
         if not problems and not self._allowed_faults:
             problems = [symptom(each) for each in self if each.faulty]
-        problems += self.unjudged if self.measurements or self.call else [self.verdict()]
+        problems += self.unjudged if self.strict or self.unchecked else []
+        problems += [] if self.measurements or self.call else [self.verdict()]
         if problems:
             raise AssertionError("\n\n".join(problems))
 
@@ -142,13 +146,28 @@ class Results:
     def evidence(self) -> display.Shown:
         return display.table(tables.evidence(self.measurements))
 
+    def _strength(self) -> str:
+        passed = [row for each in self for row in each.tensors.values() if row.verdict == "ok"]
+        weakest = max((row.sensitivity or 0 for row in passed), default=0)
+        return f"An error of {weakest:.2g} of its size would have failed any tensor that passed." * bool(
+            weakest
+        )
+
     def explanation(self) -> display.Shown:
         parts = [display.finding(finding_record(finding)) for finding in self.findings]
         if self.call is not None:
             ran = sum(each.ran for each in self.probes)
             verdict = self.unchecked if self.faults else self.verdict()
             title = " ".join(
-                filter(None, [verdict, f"{ran} probes ran as well." * bool(ran), "This was left out:"])
+                filter(
+                    None,
+                    [
+                        verdict,
+                        self._strength(),
+                        f"{ran} probes ran as well." * bool(ran),
+                        "This was left out:",
+                    ],
+                )
             )
             parts.append(display.paragraph(verdict) if self.unchecked else display.bullets(title, self.gaps))
         return display.joined(parts)

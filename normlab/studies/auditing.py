@@ -112,6 +112,7 @@ def audit(
     *,
     backward: bool = True,
     allow: Any = (),
+    strict: bool = True,
     seed: int = 42,
     timeout: float = AUDIT_TIMEOUT,
 ) -> Results:
@@ -162,7 +163,13 @@ def audit(
         )
     found.gaps.append("A fault that eager has as well shows only if it gives NaN or leaves memory unwritten.")
     return Results(
-        measurements, findings, environment(), call=outline.call, allowed=allowed, further_gaps=found.gaps
+        measurements,
+        findings,
+        environment(),
+        call=outline.call,
+        allowed=allowed,
+        strict=parse("strict", strict),
+        further_gaps=found.gaps,
     )
 
 

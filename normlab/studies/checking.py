@@ -127,6 +127,7 @@ def check(
     input_file: Any = None,
     layer: str | None = None,
     huge: bool = False,
+    strict: bool = True,
     timeout: float = DEFAULT_TIMEOUT,
     **settings: Any,
 ) -> Results:
@@ -154,6 +155,7 @@ def check(
         found.probes,
         call=found.profile.call if found.profile else "",
         allowed=allowed,
+        strict=parse("strict", strict),
         requires_gradients=bool(found.profile and found.profile.requires_gradients),
         further_gaps=found.gaps,
     )

@@ -111,7 +111,7 @@ def measured(session: Session, cells: Sequence[Cell]) -> Iterator[tuple[Cell, Ro
 def _saved(cell: Cell) -> Path:
     installed = shared_session().environment
     names = ["device", "python"] if cell.torch else ["device", "python", "torch", "triton"]
-    code = own_fingerprint("core", "compare", "ops", "worker", "diagnose")
+    code = own_fingerprint("core", "judging", "ops", "worker", "diagnose")
     key = hashlib.sha256(repr((cell, [installed[name] for name in names], code)).encode())
     return cache_folder("version-map") / f"{key.hexdigest()[:24]}.json"
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from normlab.compare.tensors import count_poisoned
 from normlab.core.cases import Case
 from normlab.core.evidence import Evidence
 from normlab.core.finding import listed
 from normlab.core.measurement import Comparison, Measurement, Reason, Role
+from normlab.judging.tensors import count_poisoned
 from normlab.ops.model.unit import Unit
 from normlab.ops.model.whole import parts_of
 from normlab.ops.op import Tensors
@@ -69,7 +69,7 @@ def _against(baseline: Baseline, over_nan: Tensors, over_number: Tensors) -> dic
         ]
         if not is_same and (count := count_poisoned(over_number[name], [over_nan[name]])):
             return _unwritten(both[0], count)
-        return max(both, key=lambda each: (each.verdict != "ok", each.excess))
+        return max(both, key=lambda each: (each.verdict == "wrong", each.excess))
 
     return _with_roles({name: compared(name) for name in baseline.noise}, baseline)
 
@@ -85,8 +85,6 @@ def _gaps(tensors: dict[str, Comparison], baseline: Baseline) -> list[str]:
             "moving the weights "
             "by one rounding, as where a router has a near tie. A fault of that size would not show."
         )
-    if vacuous := [name for name, each in passed.items() if each.zeros_pass]:
-        gaps.append(f"Zeros would pass for {listed(vacuous, 3)}, where rounding is as large as the value.")
     return gaps
 
 

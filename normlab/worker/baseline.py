@@ -7,11 +7,11 @@ from statistics import median
 
 import torch
 
-from normlab.compare.noise import MASK, Noise, distance
-from normlab.compare.tensors import coarsest, count_poisoned, dtype_name, same_bits
 from normlab.core.errors import HostError
 from normlab.core.host import host_memory_bytes
 from normlab.core.measurement import Role
+from normlab.judging.noise import Noise
+from normlab.judging.tensors import coarsest, count_poisoned, dtype_name, is_whole, same_bits
 from normlab.ops.errors import error_text, raise_if_host
 from normlab.ops.model.unit import StepResults, Unit
 from normlab.ops.op import Tensors
@@ -67,15 +67,7 @@ class Baseline:
             own = tensor.dtype if tensor.is_floating_point() else torch.float32
             return own if tensor.numel() == 1 else coarsest(own, self.unit.coarsest_dtype)
 
-        return {
-            name: Noise(
-                true[name],
-                eager,
-                dtype_of(eager),
-                has_masks=self.roles[name] != Role.GRADIENT and eager.numel() > 1,
-            )
-            for name, eager in self.eager.items()
-        }
+        return {name: Noise(true[name], eager, dtype_of(eager)) for name, eager in self.eager.items()}
 
     def _nudge(self, number: int) -> None:
         """Runs it with each weight moved by about a rounding."""
@@ -85,8 +77,10 @@ class Baseline:
         generator = torch.Generator(self.unit.device).manual_seed(pair)
 
         def moved(tensor: torch.Tensor) -> torch.Tensor:
+            if not self.unit.parameters and is_whole(tensor):  # an argument that is a mask, or labels
+                return tensor
             noise = torch.randn(tensor.shape, generator=generator, device=self.unit.device).to(tensor.device)
-            return torch.empty_like(tensor).copy_(tensor + (size * noise * tensor).where(tensor > MASK, 0))
+            return torch.empty_like(tensor).copy_(tensor * (1 + size * noise))
 
         with memory.holding("poison", self.unit.device):
             results = self.judged(self.unit.step(nudge=moved))
@@ -123,7 +117,7 @@ class Baseline:
         for name, noise in self.noise.items():
             usual = max([noise.rounding, *(each.rms for each in noise.nudged)])
             if usual and noise.eager.isfinite().all():
-                gap = distance(wider[name], noise.eager, noise.has_masks)
+                gap = noise.distance(noise.with_eagers_masks(wider[name]), noise.eager)
                 apart[name] = float("inf") if gap.nan or gap.inf else gap.rms
                 ratios[name] = apart[name] / usual
         if not ratios or median(ratios.values()) <= AGREES_WITHIN:

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from normlab.compare.tensors import torch_dtype
+from normlab.core import blame
 from normlab.core.cases import Case, LigerCall, Usage
 from normlab.core.errors import NotApplicable, UsageError
 from normlab.core.finding import listed
+from normlab.judging.tensors import torch_dtype
 from normlab.ops import liger
 from normlab.ops.errors import error_text, raise_if_host
 from normlab.ops.example.arguments import Call
@@ -38,7 +39,8 @@ class OpBuilder:
 
     def _load_or_refuse(self, role: str, source: str, case: Case) -> Any:
         try:
-            return self._load(source, case)
+            with blame.running(role if role in ("reference", "example") else ""):
+                return self._load(source, case)
         except UsageError:
             raise
         except Exception as error:

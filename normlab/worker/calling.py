@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from normlab.compare.tensors import same_bits, torch_dtype
 from normlab.core.cases import (
     AFTER_INFERENCE,
     IN_A_MODEL,
@@ -19,9 +18,10 @@ from normlab.core.cases import (
     UPDATED,
 )
 from normlab.core.measurement import Comparison, Reason, Role
+from normlab.judging.precision import autocasting
+from normlab.judging.tensors import same_bits, torch_dtype
 from normlab.ops.op import Malformed, Op, Tensors
-from normlab.ops.operands import as_in_a_model, copies, laid_out, other_values
-from normlab.ops.precision import autocasting
+from normlab.ops.operands import as_in_a_model, copies, distinct, laid_out, other_values
 from normlab.worker import memory
 from normlab.worker.failures import NO_BACKWARD, failure
 from normlab.worker.internals import compiler, streams
@@ -65,10 +65,10 @@ class Step:
         return tensors | ({operand: laid_out(tensors[operand], layout)} if operand in tensors else {})
 
     def _write_own_values(self, names: Iterable[str]) -> None:
-        """Through the storage, so that no version counter moves."""
+        """Through `data`, so that no version counter moves."""
         sources = self._copies(disturbing=False)
         for name in names:
-            self.storage[name].untyped_storage().copy_(sources[name].untyped_storage())
+            distinct(self.storage[name].data).copy_(distinct(sources[name]))
 
     def update_in_place(self) -> None:
         """The same tensors, and the same parameter objects, take the case's own values."""
@@ -223,7 +223,7 @@ def call_once(
         try:
             _run(function, op, call, hold_stream)
         except Malformed as error:
-            call.absent = {op.case.output: Comparison("wrong", str(error), reason=Reason.MALFORMED)}
+            call.absent = {op.case.output: Comparison("wrong", error.args[0], reason=error.reason)}
         except Exception as error:  # a row, so that the compiler's evidence is kept
             call.results, call.absent = {}, {op.case.output: failure(error)}
     return call

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import triton
 
-from normlab.compare.tensors import pieces, spacing
 from normlab.core.cases import MODEL, Case, LigerCall
 from normlab.core.errors import NotApplicable, UsageError
 from normlab.core.host import host_memory_bytes, processor
 from normlab.core.measurement import Measurement, Reason
 from normlab.core.profile import Layer, Outline, Profile, ScriptParts
+from normlab.judging.tensors import pieces, spacing
 from normlab.ops import liger
 from normlab.ops.norm.input_files import describe_layers
 from normlab.ops.norm.variant import Variant

@@ -10,6 +10,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
+from normlab.core import blame
 from normlab.core.errors import JobFailed, UsageError
 from normlab.worker.jobs import Job, Reply
 
@@ -32,6 +33,7 @@ def serve(descriptor: int, parent: int) -> None:
     from normlab.worker.handlers import Handlers
 
     handlers = Handlers()
+    blame.listeners.append(connection.send)
     sys.path.append(os.getcwd())  # last, so that a user's file cannot shadow a library
 
     def answer(job: Job[Any]) -> Any:

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from functools import partial
 
-from normlab.compare.tensors import checksum, same_bits
 from normlab.core.errors import NotApplicable
 from normlab.core.evidence import Evidence
 from normlab.core.finding import listed
 from normlab.core.measurement import Comparison, Measurement, Reason, Role
 from normlab.core.profile import Habits
+from normlab.judging.tensors import as_numbers, checksum, same_bits
 from normlab.ops.op import Op, Tensors
 from normlab.worker.calling import MISSING, Call
 from normlab.worker.failures import NO_BACKWARD
@@ -18,7 +18,7 @@ HIDES_AN_OVERFLOW = "every element is finite, so a loss scaler would not see the
 
 
 def _over_both_calls(shown: Comparison, other: Comparison) -> Comparison:
-    worse = max(shown, other, key=lambda each: (each.verdict != "ok", each.excess))
+    worse = max(shown, other, key=lambda each: (each.verdict == "wrong", each.verdict != "ok", each.excess))
     if worse.verdict != "wrong":
         return shown if shown.verdict == worse.verdict else worse
     # Two calls that are wrong in the same way differ only by rounding.
@@ -28,24 +28,24 @@ def _over_both_calls(shown: Comparison, other: Comparison) -> Comparison:
     )
 
 
-def _after_an_overflow(op: Op, results: Tensors, tf32: bool) -> dict[str, Comparison]:
+def _after_an_overflow(op: Op, results: Tensors, products: str) -> dict[str, Comparison]:
     """The gradients have no true value then. What counts is that a loss scaler can see the overflow."""
     gradients = {name: each for name, each in results.items() if name in op.gradient_names.values()}
-    compared = op.compare({name: each for name, each in results.items() if name not in gradients}, tf32)
+    compared = op.compare({name: each for name, each in results.items() if name not in gradients}, products)
     reached = op.reached_by_infinity()
     for name, gradient in gradients.items():
-        if name in reached and gradient.isfinite().all():
+        if name in reached and as_numbers(gradient).isfinite().all():
             compared[name] = Comparison("wrong", HIDES_AN_OVERFLOW, elements=gradient.numel())
         else:
             compared[name] = Comparison("ok", elements=gradient.numel())
     return compared
 
 
-def _compared(op: Op, done: Run, tf32: bool) -> dict[str, Comparison]:
+def _compared(op: Op, done: Run, products: str) -> dict[str, Comparison]:
     compare = partial(_after_an_overflow, op) if op.case.usage.infinite_gradient else op.compare
 
     def of_call(call: Call) -> dict[str, Comparison]:
-        compared = compare(call.results, tf32)
+        compared = compare(call.results, products)
         return {name: replace(each, checksum=checksum(call.results[name])) for name, each in compared.items()}
 
     tensors = of_call(done.shown) | done.shown.absent
@@ -106,7 +106,7 @@ def _left_alone(op: Op, call: Call, habits: Habits | None) -> tuple[str, ...]:
     return tuple(name for name in untouched if habits is None or name in habits.left_alone)
 
 
-def _gaps(op: Op, done: Run, tensors: dict[str, Comparison], left_alone: tuple[str, ...]) -> list[str]:
+def _gaps(op: Op, done: Run, left_alone: tuple[str, ...]) -> list[str]:
     gaps = op.gaps(done.shown.results)
     if done.shown.extras:
         gaps.append(
@@ -117,21 +117,15 @@ def _gaps(op: Op, done: Run, tensors: dict[str, Comparison], left_alone: tuple[s
         gaps.append(
             f"The reference writes to {listed(left_alone)} and returns it; the target leaves it as it was."
         )
-    if vacuous := [name for name, each in tensors.items() if each.zeros_pass and op.case.reference]:
-        gaps.append(
-            f"Zeros would pass for {listed(vacuous, 4)} in {op.case.dtype}, so this example proves "
-            "little there."
-        )
     return gaps
 
 
 def _refuse_other_structure(tensors: dict[str, Comparison]) -> None:
-    """On a plain call, nothing says whether the target or its reference has the wrong form."""
-    for name, each in tensors.items():
-        if each.reason == Reason.MALFORMED and not each.detail.startswith("wrong dtype"):
-            raise NotApplicable(
-                f"the target's {name} does not have the form of the reference's: {each.detail}"
-            )
+    """If no output of a plain call has the right form, the reference may be for another function."""
+    outputs = {name: each for name, each in tensors.items() if each.role != Role.GRADIENT}
+    if outputs and all(each.reason == Reason.MALFORMED for each in outputs.values()):
+        name, first = next(iter(outputs.items()))
+        raise NotApplicable(f"the target's {name} does not have the form of the reference's: {first.detail}")
 
 
 def marked_uncompiled(tensors: dict[str, Comparison], evidence: Evidence) -> dict[str, Comparison]:
@@ -155,7 +149,7 @@ def measure(op: Op, habits: Habits | None = None) -> tuple[Measurement, Tensors]
         op.case = case.but(no_grad=True)
     done = _run_as_in_a_model(op, habits)
     evidence = done.evidence
-    tensors = _compared(op, done, evidence.tf32 or bool(habits and habits.tf32))
+    tensors = _compared(op, done, evidence.products or (habits.products if habits else ""))
     if case.reference and habits is None:
         _refuse_other_structure(tensors)
     if op.case != case and done.shown.results:
@@ -166,6 +160,6 @@ def measure(op: Op, habits: Habits | None = None) -> tuple[Measurement, Tensors]
     tensors = {name: each for name, each in tensors.items() if name not in left_alone}
     if case.mode != "eager":
         tensors = marked_uncompiled(tensors, evidence)
-    gaps = (*evidence.gaps, *_gaps(op, done, tensors, left_alone))
+    gaps = (*evidence.gaps, *_gaps(op, done, left_alone))
     evidence = replace(evidence, left_alone=left_alone, gaps=gaps)
     return Measurement(case, _in_order(op, tensors), evidence), done.shown.results

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from normlab.compare.tensors import dtype_name
 from normlab.core.privacy import public_path
 from normlab.core.profile import ModuleCall, Outline
+from normlab.judging.tensors import dtype_name
 from normlab.ops.model.unit import Unit
 from normlab.worker import memory
 from normlab.worker.internals.launches import recording

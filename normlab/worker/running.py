@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from normlab.compare.tensors import count_poisoned, is_poison, pieces
 from normlab.core.cases import IN_A_MODEL
 from normlab.core.evidence import Evidence
 from normlab.core.modes import CUDA_GRAPH_MODES
+from normlab.judging.tensors import count_poisoned, is_poison, pieces
 from normlab.ops.neighbours import between_layers, with_layers
 from normlab.ops.op import Op
 from normlab.worker.calling import Call, call_once
@@ -61,9 +61,8 @@ def run(op: Op, embedded: bool = False) -> Run:
 
         # Launches are recorded in one call only, since a target's fastest path may step aside for that.
         with ExitStack() as watching:
-            tf32 = (
-                watching.enter_context(precision.watching_tf32()) if case.reference and not compiled else None
-            )
+            is_watched = case.reference and not compiled
+            products = watching.enter_context(precision.watching_products()) if is_watched else set()
             if op.device == "cpu" and not compiled:
                 watching.enter_context(host_tensors.following())
             first = recorded = call("nan", record=not compiled)
@@ -81,7 +80,7 @@ def run(op: Op, embedded: bool = False) -> Run:
                 dict.fromkeys(name for each in (*done.over_nan, done.shown) for name in each.overwritten)
             ),
             embedded=embedded,
-            tf32=bool(tf32 and tf32.used) or op.multiplies_in_tf32,
+            products=min({*products, op.products} - {""}, default=""),
             strays=tuple(checked.strays) if checked else (),
             gaps=tuple(checked.unchecked) if checked else (),
         )

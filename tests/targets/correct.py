@@ -59,7 +59,7 @@ class SumsRowByRow(torch.autograd.Function):
         g = dy.float() * weight
         dx = rstd * (g - g.mean(-1, keepdim=True) - x_hat * (g * x_hat).mean(-1, keepdim=True))
         terms = torch.stack([dy * x_hat, dy.float()], -2).unsqueeze(0).flatten(0, -3).cpu().numpy()
-        dw, db = torch.from_numpy(terms.cumsum(0)[-1:].sum(0)).to(dy)
+        dw, db = torch.from_numpy(terms.cumsum(0)[-1:].sum(0)).to(weight)
         return dx.to(dy.dtype), dw, db, None
 
 

@@ -35,7 +35,7 @@ def _with_gradients(change):
                 x_hat = _norm(wide, torch.ones_like(weight), torch.zeros_like(weight), eps)
                 (dx,) = torch.autograd.grad(x_hat, wide, dy.float() * weight)
             dx, dw, db = change(dx, dy * x_hat.detach(), dy.float(), dy)
-            return dx.to(dy.dtype), dw.to(dy.dtype), db.to(dy.dtype), None
+            return dx.to(dy.dtype), dw.to(weight.dtype), db.to(weight.dtype), None
 
     return Norm.apply
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map, tree_structure, tree_unflatten
 
-from normlab.compare.tensors import dtype_name
 from normlab.core.errors import UsageError
+from normlab.judging.tensors import dtype_name
 from normlab.ops.model.stepping import copied, find_tensors
 from normlab.ops.op import Arguments, Tensors
 
@@ -133,7 +133,8 @@ def _holds_tensors(value: Any) -> bool:
 
 def _unspoiled(value: Any) -> Any:
     """A call may change an object that it is given, as attention fills a cache, so each gets its own."""
-    is_object = hasattr(value, "__dict__") and not callable(value) and not inspect.ismodule(value)
+    has_members = hasattr(value, "__dict__") or hasattr(value, "__dataclass_fields__")
+    is_object = has_members and not callable(value) and not inspect.ismodule(value)
     return copied(value, [], lambda tensor: tensor) if is_object else value
 
 
@@ -143,15 +144,3 @@ def main_tensor(*groups: Tensors) -> torch.Tensor | None:
         if floating := [tensor for tensor in tensors.values() if dtype_name(tensor.dtype)]:
             return max(floating, key=torch.Tensor.numel)
     return None
-
-
-def result_tensors(result: Any) -> Tensors:
-    """The tensors and numbers in a result, by their paths in it. Reproducer scripts carry this source."""
-    found = {}
-    for path, leaf in tree_flatten_with_path(
-        vars(result) if hasattr(result, "__dataclass_fields__") else result
-    )[0]:
-        if isinstance(leaf, int | float | torch.Tensor):
-            tensor = torch.as_tensor(leaf)
-            found[keystr(path)] = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return found

@@ -11,23 +11,28 @@ from typing import Any
 
 import torch
 
-from normlab.compare.estimate import Estimate
-from normlab.compare.tensors import coarsest, dtype_name, malformed, same_bits, torch_dtype
 from normlab.core.cases import Case, Recipe, Usage
-from normlab.core.finding import listed
 from normlab.core.measurement import Comparison, Reason
 from normlab.core.profile import Profile, ScriptParts
-from normlab.ops import precision
+from normlab.judging import estimate as estimates
+from normlab.judging import precision
+from normlab.judging.estimate import Estimate, Range
+from normlab.judging.exact import unless_rounded
+from normlab.judging.tensors import as_real, coarsest, dtype_name, malformed, same_bits, torch_dtype
 from normlab.ops.callables import as_function, signature_of, untried
-from normlab.ops.example import arguments, state
+from normlab.ops.example import arguments, state, survey
+from normlab.ops.example.results import paired, result_parts, result_tensors, unjudged_parts
 from normlab.ops.example.subject import Subject
 from normlab.ops.example.truth import Truth
-from normlab.ops.op import Arguments, Malformed, Op, Tensors
+from normlab.ops.kernels import kernels_behind
+from normlab.ops.op import Arguments, Op, Tensors
 from normlab.ops.operands import copies, layouts_for
 from normlab.ops.source import rendered, source_of
 
 MOST_VARIED_OPERANDS = 8  # how many get probes of their own
 KEPT_TRUTHS = 2
+ROOM_FOR_PROBES = 3  # times what the plain call takes
+_HARDWARE = {Reason.TF32: estimates.TF32, Reason.FP8: estimates.FP8_ACCUMULATOR}
 _truths: OrderedDict[Case, Truth] = OrderedDict()
 
 
@@ -39,9 +44,10 @@ class ExampleOp(Op):
         self._given = self.example.tensors | subject.state
         owned = [name for name, tensor in self._given.items() if isinstance(tensor, torch.nn.Parameter)]
         self._declared_parameters = owned
+        survey.refuse_too_large(survey.bytes_needed(self._given, {}), device)
         self._truth = self._cached_truth()
         self.written, self.returned = self._truth.written, self._truth.returned
-        self.multiplies_in_tf32 = self._truth.multiplies_in_tf32
+        self.products = self._truth.products
         self.parameters = tuple(
             name for name in dict.fromkeys(owned + self._weights) if name not in self.written
         )
@@ -95,17 +101,22 @@ class ExampleOp(Op):
         return any(tensor.requires_grad for tensor in self.example.tensors.values())
 
     def _trainable(self, written: tuple[str, ...]) -> list[str]:
-        floating = [name for name, tensor in self.example.tensors.items() if dtype_name(tensor.dtype)]
+        floating = [
+            name for name, tensor in self.example.tensors.items() if dtype_name(as_real(tensor).dtype)
+        ]
         by_default = [] if self._requires_gradients else [name for name in floating if name not in written]
         return [name for name, tensor in self._given.items() if tensor.requires_grad or name in by_default]
 
-    def _call_reference(self, tensors: Tensors) -> Tensors:
+    def _call_reference(self, tensors: Tensors) -> dict[str, Any]:
         subject = self.subject
         reads_module = subject.state and not subject.reference_paths
         with state.holding(subject.reference, subject.reference_paths, tensors):
             args, kwargs = self.example.arguments(tensors)
             with state.Substituting(subject.state, tensors) if reads_module else nullcontext():
-                return arguments.result_tensors(as_function(subject.reference)(*args, **kwargs))
+                return result_parts(as_function(subject.reference)(*args, **kwargs))
+
+    def _leaves_room(self, truth: Truth) -> bool:
+        return ROOM_FOR_PROBES * truth.bytes_needed < survey.room_on(self.device)
 
     def _cached_truth(self) -> Truth:
         """One serves every mode, layout and way of calling."""
@@ -120,7 +131,7 @@ class ExampleOp(Op):
             mode="eager", memory="poison", repeat=True, fresh=False, autotune=True, layout=None, usage=kept
         )
         if key not in _truths:
-            while len(_truths) >= KEPT_TRUTHS:
+            while len(_truths) >= KEPT_TRUTHS or not all(map(self._leaves_room, _truths.values())):
                 _truths.popitem(last=False)
             _truths[key] = Truth(self._call_reference, self.operands, self._trainable, case, self.device)
         _truths.move_to_end(key)
@@ -132,23 +143,16 @@ class ExampleOp(Op):
             yield self.example.arguments(tensors)
 
     def outputs(self, result: Any) -> tuple[Tensors, Tensors]:
-        got, names = arguments.result_tensors(result), self._truth.output_names
+        names = self._truth.output_names
         if not names:  # the reference only writes its arguments
-            return {}, {f"result{path}": tensor for path, tensor in got.items()}
-        if len(got) != len(names):
-            raise Malformed(f"it returns {len(got)} tensors, and the reference returns {len(names)}")
-        if got.keys() == names.keys():
-            return {names[path]: got[path] for path in names}, {}
-        if len(got) > 1 and all(not path[1:2].isdigit() for path in (*got, *names)):
-            raise Malformed(f"it returns {listed(got)}, and the reference returns {listed(names)}")
-        return dict(zip(names.values(), got.values(), strict=True)), {}
+            return {}, {f"result{path}": tensor for path, tensor in result_tensors(result).items()}
+        tensors, extras = paired(result_parts(result), self._truth.parts)
+        named = {names[path]: tensor for path, tensor in tensors.items()}
+        return named, {f"result{path}": tensor for path, tensor in extras.items()}
 
     def _like(self, name: str) -> torch.Tensor:
-        return (
-            self._truth.likes[name]
-            if name in self._truth.likes
-            else self.operands[name.removesuffix(".grad")]
-        )
+        likes = self._truth.likes
+        return likes[name] if name in likes else as_real(self.operands[name.removesuffix(".grad")])
 
     def _precision(self, name: str, got: torch.Tensor) -> torch.dtype:
         """A result is held to the dtype that the reference gives it, unless less can be expected."""
@@ -156,23 +160,22 @@ class ExampleOp(Op):
         if not dtype_name(like.dtype):
             return like.dtype
         dtypes = [like.dtype]
-        if (
-            name not in self._truth.likes
-        ):  # a gradient is no more exact than the outputs that it comes through
+        # A gradient is no more exact than the outputs that it comes through.
+        if name not in self._truth.likes:
             dtypes += [self._truth.likes[output].dtype for output in self.upstream_names]
         narrowest = self._truth.narrowest
         if usage.autocast or usage.parameter_dtype or got.dtype == narrowest:
             dtypes.append(narrowest)
         return coarsest(*dtypes)
 
-    def _estimate(self, name: str) -> Estimate | None:
+    def _estimate(self, name: str) -> Estimate | Range | None:
         """An argument that the reference does not use has a gradient of 0. A parameter's is unknown."""
         if name in self._truth.estimates:
             return self._truth.estimates[name]
         is_state = name.removesuffix(".grad") in self.subject.state and not self.subject.reference_paths
         if self._truth.no_gradients or is_state:
             return None
-        return Estimate(torch.zeros_like(self._like(name), dtype=torch.float64))
+        return Estimate(torch.zeros_like(self._like(name), dtype=torch.float64), estimates.Sums())
 
     def needs(self, gradient: str) -> bool:
         estimate = self._estimate(gradient)
@@ -181,43 +184,55 @@ class ExampleOp(Op):
     def reached_by_infinity(self) -> set[str]:
         return super().reached_by_infinity() & self._truth.not_finite_after_overflow()
 
-    def _compare_one(self, name: str, got: torch.Tensor, tf32: bool) -> Comparison:
-        like, estimate = self._like(name), self._estimate(name)
+    def _within(
+        self, estimate: Estimate | Range, got: torch.Tensor, dtype: torch.dtype, products: str
+    ) -> Comparison:
+        """The strictest standard that it meets, of those that the hardware in use allows."""
+        usual = estimates.TENSOR_CORES if self._truth.narrowest.itemsize < 4 else estimates.PLAIN
+        while True:
+            comparison = estimate.compare(got, dtype, usual)
+            if comparison.verdict == "wrong" and products:
+                comparison = estimate.compare(got, dtype, _HARDWARE[Reason(products)])
+                comparison = (
+                    replace(comparison, reason=Reason(products)) if comparison.verdict == "ok" else comparison
+                )
+            if not estimates.is_doubtful(comparison) or not self._truth.refine():
+                return comparison
+
+    def _compare_one(self, name: str, got: torch.Tensor, products: str) -> Comparison:
+        like, estimate, got = self._like(name), self._estimate(name), as_real(got)
         if estimate is None:
             return Comparison(
                 "skipped", self._truth.no_gradients or "the reference does not use this parameter"
             )
-        dtype = self._precision(name, got)
         got = got.to(like.device) if not got.ndim else got  # it may have been a Python number
-        if problem := malformed(got, like, dtype):
+        if problem := malformed(got, like):
             return Comparison("wrong", problem, reason=Reason.MALFORMED)
-        strict = estimate.compare(got, dtype)
-        if strict.verdict == "wrong" and tf32 and dtype == torch.float32:
-            lenient = estimate.compare(got, dtype, tf32=True)
-            return replace(lenient, reason=Reason.TF32) if lenient.verdict == "ok" else lenient
-        return strict
+        comparison = self._within(estimate, got, self._precision(name, got), products)
+        written, narrowest = self._truth.as_written.get(name), self._truth.narrowest
+        if (
+            written is not None
+            and dtype_name(written.dtype)
+            and dtype_name(got.dtype)
+            and not self.case.usage.autocast
+        ):
+            comparison = unless_rounded(comparison, got, written, narrowest)
+        dtypes = str(got.dtype).removeprefix("torch."), str(like.dtype).removeprefix("torch.")
+        return replace(comparison, other_dtype=dtypes) if got.dtype != like.dtype else comparison
 
-    def compare(self, results: Tensors, tf32: bool = False) -> dict[str, Comparison]:
-        return {name: self._compare_one(name, got, tf32) for name, got in results.items()}
+    def compare(self, results: Tensors, products: str = "") -> dict[str, Comparison]:
+        return {name: self._compare_one(name, got, products) for name, got in results.items()}
 
     def gaps(self, results: Tensors) -> list[str]:
-        likes = {name: like for name, like in self._truth.likes.items() if name in results}
+        parts = self._truth.parts
         gaps = [
-            f"The target gives {name} in {results[name].dtype} and the reference in {like.dtype}, "
-            "so it was held "
-            "to the coarser of the two."
-            for name, like in likes.items()
-            if like.is_floating_point() and results[name].element_size() < like.element_size()
-        ]
-        gaps += [
-            f"The reference itself overflows in {name} in {self.case.dtype}, so those rows were not judged."
-            for name, estimate in self._truth.estimates.items()
-            if estimate.overflowing_rows.any()
+            f"result{path} is a {type(parts[path]).__name__}, which can't be judged."
+            for path in unjudged_parts(parts)
         ]
         return gaps + [
             f"The example's {name} already holds what the reference writes to it, so a lost write would pass."
             for name in self.written
-            if same_bits(self._truth.likes[name], self.operands[name])
+            if same_bits(self._truth.likes[name], as_real(self.operands[name]))
         ]
 
     def truth(self) -> Tensors:
@@ -240,7 +255,12 @@ class ExampleOp(Op):
             if storages.count(storage) == 1
         }
         by_size = sorted(alone.items(), key=lambda pair: -pair[1].numel())[:MOST_VARIED_OPERANDS]
-        upstream = list(self.upstream.items())[:MOST_VARIED_OPERANDS] if self.gradient_names else []
+        # A complex result's gradient is held as pairs of numbers, which a new layout would split.
+        bases = [getattr(part, "_base", None) for part in self._truth.parts.values()]
+        varies_upstream = self.gradient_names and not any(
+            each is not None and each.is_complex() for each in bases
+        )
+        upstream = list(self.upstream.items())[:MOST_VARIED_OPERANDS] if varies_upstream else []
         return [layout for name, tensor in by_size + upstream for layout in layouts_for(name, tensor)]
 
     def profile(self) -> Profile:
@@ -249,6 +269,8 @@ class ExampleOp(Op):
         gaps = [*self.example.gaps, *untried(signature.parameters.values() if signature else (), given)]
         if self.subject.reference is self.subject.target:
             gaps.append("The target was its own reference, in float64, so a wrong formula would not show.")
+        if not self._leaves_room(self._truth):
+            gaps.append("The example leaves no memory for probes, so only the plain call was judged.")
         if len(self.operands) > MOST_VARIED_OPERANDS:
             gaps.append(f"Only {MOST_VARIED_OPERANDS} of the {len(self.operands)} input tensors were varied.")
         return Profile(
@@ -265,13 +287,15 @@ class ExampleOp(Op):
             ragged=(self.case,),
             gaps=tuple(gaps),
             requires_gradients=self._requires_gradients,
+            kernels=kernels_behind(self.subject.target),
+            has_room_for_probes=self._leaves_room(self._truth),
             holds_fp16=any(each.dtype == torch.float16 for each in (self.operands | self.upstream).values()),
         )
 
     def script_parts(self) -> ScriptParts:
         subject = self.subject
         helpers: list[Any] = [precision.Widening, precision.computing_in, arguments.listed_examples]
-        helpers += [arguments.as_arguments, arguments.result_tensors]
+        helpers += [arguments.as_arguments, result_parts, result_tensors]
         helpers += [state.state_of, state.holding, state.Substituting] if subject.state else []
         source = rendered(
             Path(__file__).with_name("script.py.j2"),

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from normlab.compare.tensors import dtype_name
+from normlab.core import blame
 from normlab.core.cases import Case, Recipe
 from normlab.core.errors import UsageError
 from normlab.core.finding import listed
+from normlab.judging.tensors import dtype_name
 from normlab.ops.callables import refuse_uncallable, signature_of
 from normlab.ops.errors import error_text, raise_if_host
 from normlab.ops.example.arguments import Example, checked_examples, main_tensor, refuse_misfit
@@ -57,7 +58,8 @@ class Subject:
         self.target, self.reference = _instance(target, "target"), _instance(reference, "reference")
         torch.manual_seed(seed)
         try:
-            calls = checked_examples(example, device)
+            with blame.running("example"):
+                calls = checked_examples(example, device)
         except UsageError:
             raise
         except Exception as error:

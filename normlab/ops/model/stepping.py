@@ -18,9 +18,9 @@ def find_tensors(value: Any, name: str = "", depth: int = 8) -> dict[str, torch.
     if isinstance(value, list | tuple):
         members = {f"{name or 'output'}[{index}]": each for index, each in enumerate(value)}
     else:
-        attributes = (
-            value if hasattr(value, "keys") and hasattr(value, "items") else getattr(value, "__dict__", {})
-        )
+        fields = {key: getattr(value, key, None) for key in getattr(value, "__dataclass_fields__", ())}
+        is_mapping = hasattr(value, "keys") and hasattr(value, "items")
+        attributes = value if is_mapping else getattr(value, "__dict__", fields)
         members = {f"{name}.{key}": each for key, each in attributes.items()}
     return {
         path: tensor

@@ -11,8 +11,9 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parameter import is_lazy
 
-from normlab.compare.tensors import dtype_name, same_bits
 from normlab.core.cases import NO_DROPOUT, PLAIN_ATTENTION
+from normlab.judging.precision import autocasting, computing_in
+from normlab.judging.tensors import dtype_name, same_bits
 from normlab.ops.callables import signature_of
 from normlab.ops.example.arguments import positional_names
 from normlab.ops.model.stepping import (
@@ -24,7 +25,6 @@ from normlab.ops.model.stepping import (
     zero_dropout,
 )
 from normlab.ops.op import Arguments, Tensors
-from normlab.ops.precision import autocasting, computing_in
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from normlab.compare.tensors import coarsest, dtype_name
 from normlab.core.errors import UsageError
+from normlab.judging.tensors import coarsest, dtype_name
 from normlab.ops.callables import refuse_uncallable, signature_of
 from normlab.ops.example.arguments import checked_examples, refuse_misfit
 from normlab.ops.model.stepping import copied, find_tensors

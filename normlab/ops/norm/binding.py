@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from normlab.compare.tensors import torch_dtype
 from normlab.core.cases import Case
 from normlab.core.errors import USE_A_REFERENCE, UsageError
 from normlab.core.finding import listed
+from normlab.judging.tensors import torch_dtype
 from normlab.ops.callables import as_function, refuse_uncallable, signature_of, untried
 from normlab.ops.op import Arguments, Tensors
 

@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normlab.compare.estimate import FP32_ROUNDING
-from normlab.compare.tally import Expected
 from normlab.core.cases import Case
+from normlab.judging.tally import FP32_ROUNDING, Expected
 from normlab.ops.norm.formula import normalise, statistics
 from normlab.ops.norm.variant import Variant
 from normlab.ops.norm.varied import varied_steps
@@ -77,17 +76,19 @@ def _terms_and_slack(rows: Tensors, case: Case) -> dict[str, tuple[Tensor, Tenso
 def expected_for(rows: Tensors, case: Case) -> dict[str, Expected]:
     """dw and db are this block's share, as one row: see `add_up`."""
     true, sound = by_formula(rows, case), _yardstick(rows, case)
-    return {
-        name: Expected(true[name].view(terms.shape), terms, slack, sound[name].double().view(terms.shape))
+    expected = {
+        name: Expected(true[name].view(terms.shape), terms, slack, sound[name].double().view(1, *terms.shape))
         for name, (terms, slack) in _terms_and_slack(rows, case).items()
     }
+    # A normalised row has size 1, and a kernel may leave one rounding of that in an element near 0.
+    return expected | {"y": replace(expected["y"], ordinary=rows["weight"].double().abs())}
 
 
 def add_up(total: Expected | None, share: Expected) -> Expected:
     if total is None:
         return share
     terms, slack = total.terms.hypot(share.terms), total.slack.hypot(share.slack)
-    return Expected(total.value + share.value, terms, slack, total.yardstick + share.yardstick)
+    return Expected(total.value + share.value, terms, slack, total.yardsticks + share.yardsticks)
 
 
 def with_summation_slack(total: Expected, rows: int, dtype: torch.dtype) -> Expected:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from normlab.compare.tensors import dtype_name
 from normlab.core.cases import DTYPES, NORMS
 from normlab.core.errors import UsageError, unknown
 from normlab.core.profile import Layer
+from normlab.judging.tensors import dtype_name
 
 KEYS = ("x", "weight", "bias", "eps")
 MAX_BYTES = 2**31

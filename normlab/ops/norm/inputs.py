@@ -2,8 +2,8 @@
 
 import torch
 
-from normlab.compare.tensors import CHUNK_ELEMENTS, row_chunks, torch_dtype
 from normlab.core.cases import Case
+from normlab.judging.tensors import CHUNK_ELEMENTS, row_chunks, torch_dtype
 from normlab.ops.norm.input_files import read_layer
 from normlab.ops.op import Tensors
 

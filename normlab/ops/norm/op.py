@@ -1,18 +1,21 @@
 """LayerNorm or RMSNorm, as an Op."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from normlab.compare.tally import Expected, Tally
-from normlab.compare.tensors import as_rows, coarsest, malformed, row_chunks, torch_dtype
 from normlab.core.cases import DTYPES, Case, Recipe
 from normlab.core.measurement import Comparison, Reason
 from normlab.core.privacy import public_path
 from normlab.core.profile import Profile, ScriptParts
+from normlab.judging.exact import unless_rounded
+from normlab.judging.tally import Expected, Tally
+from normlab.judging.tensors import as_rows, chunks_of, coarsest, malformed, torch_dtype
+from normlab.ops.kernels import kernels_behind
 from normlab.ops.norm import formula, variations, varied
 from normlab.ops.norm.binding import Binding
 from normlab.ops.norm.bounds import add_up, by_formula, expected_for, with_summation_slack
@@ -67,29 +70,39 @@ class NormOp(Op):
         computed_in = self.case.autocast_dtype if self.case.usage.autocast else self.case.dtype
         return coarsest(torch_dtype(computed_in), self._inputs[_SHAPED_LIKE[name]].dtype)
 
-    def compare(self, results: Tensors, tf32: bool = False) -> dict[str, Comparison]:
-        problems = {
-            name: malformed(got, self._inputs[_SHAPED_LIKE[name]], self._precision(name))
-            for name, got in results.items()
-        }
+    def _problem(self, name: str, got: torch.Tensor) -> str:
+        like, narrowest = self._inputs[_SHAPED_LIKE[name]], self._precision(name)
+        is_wider = got.is_floating_point() and got.element_size() > narrowest.itemsize
+        fits = is_wider or got.dtype in (like.dtype, narrowest)
+        return malformed(got, like) or ("" if fits else f"wrong dtype: {got.dtype}, not {like.dtype}")
+
+    def compare(self, results: Tensors, products: str = "") -> dict[str, Comparison]:
+        problems = {name: self._problem(name, got) for name, got in results.items()}
         flat = {name: as_rows(got) for name, got in results.items() if not problems[name]}
         tallies = {
             name: Tally(self._precision(name), results[name].shape, flat[name].device) for name in flat
         }
+
+        def add(name: str, rows: slice, expected: Expected) -> None:
+            yardsticks = expected.yardsticks.to(tallies[name].dtype).double()
+            tallies[name].add(flat[name][rows], replace(expected, yardsticks=yardsticks), rows.start)
+
         totals: dict[str, Expected] = {}
-        for rows in row_chunks(self.case.rows, self.case.width):
+        for rows in chunks_of(as_rows(self._inputs["x"])):
             expected = expected_for(self._block(rows), self.case)
-            for name, tally in tallies.items():
+            for name in tallies:
                 if _SHAPED_LIKE[name] == "x":
-                    tally.add(flat[name][rows], expected[name], rows.start)
+                    add(name, rows, expected[name])
                 else:
                     totals[name] = add_up(totals.get(name), expected[name])
         for name, total in totals.items():
-            tallies[name].add(flat[name], with_summation_slack(total, self.case.rows, tallies[name].dtype))
+            add(name, slice(0, 1), with_summation_slack(total, self.case.rows, tallies[name].dtype))
+        compared = {name: tally.comparison() for name, tally in tallies.items()}
+        for name, total in totals.items() if not self.case.usage.autocast else ():  # which may cast a weight
+            sound = total.value.to(self._inputs[_SHAPED_LIKE[name]].dtype)
+            compared[name] = unless_rounded(compared[name], flat[name], sound, tallies[name].dtype)
         return {
-            name: Comparison("wrong", problem, reason=Reason.MALFORMED)
-            if problem
-            else tallies[name].comparison()
+            name: Comparison("wrong", problem, reason=Reason.MALFORMED) if problem else compared[name]
             for name, problem in problems.items()
         }
 
@@ -120,6 +133,7 @@ class NormOp(Op):
             is_recognised=self.binding.takes_eps or len(self.parameters) == 2,
             optional=self.binding.optional,
             has_eval_mode=isinstance(self.function, torch.nn.Module),
+            kernels=kernels_behind(self.function),
             holds_fp16="fp16" in (self.case.dtype, self.case.usage.parameter_dtype),
         )
 

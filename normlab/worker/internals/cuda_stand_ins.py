@@ -137,6 +137,11 @@ def _on_cpu(device: Any) -> Any:
     return torch.device("cpu") if is_cuda else device
 
 
+def _no_device() -> int:
+    """A CPU-only build lacks the call that raises this, and Inductor expects the error."""
+    raise RuntimeError("Found no NVIDIA driver")
+
+
 @functools.cache  # the overrides last only as long as the library
 def _allocate_on_cpu() -> torch.library.Library:
     """Every factory, and every copy to a device, gets its memory from one of two operators."""
@@ -150,6 +155,7 @@ def _allocate_on_cpu() -> torch.library.Library:
         for operator in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
             library.impl(operator, redirected(operator), "CUDA")
     torch.cuda._lazy_init = _nothing
+    vars(torch._C).setdefault("_cuda_getDevice", _no_device)
     # torch asks the driver which device "cuda" means. From 2.9 it can do without.
     getattr(torch._C, "_ensureCUDADeviceGuardSet", _nothing)()
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor.to("cpu")  # type: ignore[method-assign, assignment]

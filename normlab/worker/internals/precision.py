@@ -1,36 +1,33 @@
-"""Notices kernels that multiply fp32 matrices at TF32 precision, which is tl.dot's default."""
+"""Notices kernels whose matrix products are less exact than fp32, through no fault of their own."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from triton.runtime.jit import JITFunction
 
+from normlab.core.measurement import Reason
 from normlab.worker.internals.patching import replaced
 
-# 16-bit products carry the attribute too, where it has no effect.
-_TF32_DOT = re.compile(r"tt\.dot .*inputPrecision = tf32\b[^:\n]*(?:\{.*\} )?: tensor<[\dx]+xf32>")
-
-
-@dataclass
-class Tf32:
-    used: bool = False
+_DOTS = {
+    Reason.FP8: re.compile(r"tt\.dot[^\n]*: tensor<[\dx]+xf8E"),
+    # 16-bit products carry the attribute too, where it has no effect.
+    Reason.TF32: re.compile(r"tt\.dot .*inputPrecision = tf32\b[^:\n]*(?:\{.*\} )?: tensor<[\dx]+xf32>"),
+}
 
 
 @contextmanager
-def watching_tf32() -> Iterator[Tf32]:
+def watching_products() -> Iterator[set[Reason]]:
     """Reads the Triton IR of each eager launch, which the CPU emulation builds too."""
-    tf32 = Tf32()
+    used: set[Reason] = set()
     run = JITFunction.run
 
     def run_and_read(kernel: Any, /, *args: Any, warmup: bool, **kwargs: Any) -> Any:
         built = run(kernel, *args, warmup=warmup, **kwargs)
-        if not warmup and _TF32_DOT.search(built.asm["ttir"]):
-            tf32.used = True
+        used.update(kind for kind, dot in _DOTS.items() if not warmup and dot.search(built.asm["ttir"]))
         return built
 
     with replaced(JITFunction, "run", torch.compiler.disable(run_and_read)):
-        yield tf32
+        yield used

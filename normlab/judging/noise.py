@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 
 import torch
 
-from normlab.compare.tally import WORSE_BY
-from normlab.compare.tensors import pieces
 from normlab.core.measurement import Comparison
+from normlab.judging.sizes import APART, ordinary_sizes
+from normlab.judging.strength import GROSS, unless_weak
+from normlab.judging.tally import WORSE_BY
+from normlab.judging.tensors import as_numbers, pieces
 
 NUDGED_BY = 2.0  # a nudge already moves a result further than eager's own rounding does
 LARGEST_BY = 2.0  # one element's error varies more than the RMS does, so it gets this much more room
 FP32_ORDER = 8.0  # in fp32, the order of a sum alone costs some roundings
-MASK = -9e3  # a value below this stands for "masked out", and its size means nothing
 
 
 @dataclass(frozen=True)
@@ -24,16 +25,17 @@ class Distance:
     inf: int = 0
 
 
-def distance(got: torch.Tensor, true: torch.Tensor, has_masks: bool = False) -> Distance:
-    """Integers are 0 or 1 apart."""
+def distance(got: torch.Tensor, true: torch.Tensor, largest_ordinary: float = math.inf) -> Distance:
+    """Integers are 0 or 1 apart. A value that stands apart, as a mask does, counts as an ordinary one."""
     totals, largest = torch.zeros(4, dtype=torch.float64, device=got.device), []
     dtype = torch.float64 if true.element_size() == 8 else torch.float32
     for values, true_values in zip(pieces(got), pieces(true), strict=True):
         if not true.is_floating_point():
-            values, true_values = values != true_values, torch.zeros_like(values)
+            values, true_values = as_numbers(values) != as_numbers(true_values), torch.zeros_like(values)
         values, true_values = values.to(dtype), true_values.to(dtype)
-        if has_masks:
-            values, true_values = values.clamp_min(MASK), true_values.clamp_min(MASK)
+        if largest_ordinary < math.inf:
+            scale = (true_values.abs() / largest_ordinary).nan_to_num(1.0, 1.0).clamp_min(1)
+            values, true_values = values / scale, true_values / scale
         errors = (values - true_values).abs().where(true_values.isfinite() | (values != true_values), 0.0)
         errors = errors.where(~true_values.isnan(), 0.0)
         nan, inf = errors.isnan().sum(), errors.isinf().sum()
@@ -55,21 +57,29 @@ class Noise:
     true: torch.Tensor  # from the wider copy, or else from eager
     eager: torch.Tensor
     dtype: torch.dtype  # that it was computed in
-    has_masks: bool = False
     nudged: list[Distance] = field(default_factory=list)  # from eager, with the weights moved by a rounding
 
     def __post_init__(self) -> None:
-        self.eager_error = distance(self.eager, self.true, self.has_masks)
-        values = (
-            self.true.where(self.true > MASK, 0)
-            if self.has_masks and self.true.is_floating_point()
-            else self.true
-        )
-        self.size = distance(values, torch.zeros_like(values))
+        sizes = ordinary_sizes(self.eager) if self.eager.is_floating_point() else self.eager.new_empty(0)
+        has_gap = len(sizes) and (as_numbers(self.eager).abs() > APART * sizes[-1]).any()
+        self.largest_ordinary = sizes[-1].item() if has_gap else math.inf
+        self.true = self.with_eagers_masks(self.true)
+        self.eager_error = self.distance(self.eager, self.true)
+        self.size = self.distance(torch.zeros_like(self.true), self.true)
+
+    def with_eagers_masks(self, wider: torch.Tensor) -> torch.Tensor:
+        """A mask may be the lowest number of its dtype, which is another in a wider copy."""
+        if self.largest_ordinary == math.inf:
+            return wider
+        eager = self.eager.to(wider.dtype)
+        return eager.where(eager.abs() >= torch.finfo(self.eager.dtype).max / 2, wider)
+
+    def distance(self, got: torch.Tensor, true: torch.Tensor) -> Distance:
+        return distance(got, true, self.largest_ordinary)
 
     def add_nudged(self, result: torch.Tensor) -> None:
         if result.shape == self.eager.shape:
-            self.nudged.append(distance(result, self.eager, self.has_masks))
+            self.nudged.append(self.distance(result, self.eager))
 
     @property
     def rounding(self) -> float:
@@ -91,7 +101,7 @@ class Noise:
         return rms, LARGEST_BY * largest
 
     def compare(self, got: torch.Tensor) -> Comparison:
-        error = self.eager_error if got is self.eager else distance(got, self.true, self.has_masks)
+        error = self.eager_error if got is self.eager else self.distance(got, self.true)
         limit, limit_of_largest = self.limits()
         detail = ""
         if error.nan or error.inf:
@@ -102,12 +112,14 @@ class Noise:
             detail = (
                 f"an element is off by {error.largest:.3g}, where rounding explains {limit_of_largest:.3g}"
             )
-        has_size = self.rounding > 0 and self.size.rms > self.eager_error.rms
+        # Eager's own error is all there is of a value that is 0, which then has an absolute bound.
+        has_size = self.rounding > 0 and self.size.rms > GROSS * self.eager_error.rms
 
         def ratio(rms: float) -> float | None:
             return rms / self.rounding if has_size else None
 
-        return Comparison(
+        margin = max(self.size.rms / limit, self.size.largest / limit_of_largest) if has_size else 0.0
+        comparison = Comparison(
             verdict="wrong" if detail else "ok",
             detail=detail,
             max_abs=error.largest,
@@ -123,5 +135,7 @@ class Noise:
             error_rms=error.rms,
             limit_rms=limit,
             true_rms=self.size.rms,
-            zeros_pass=self.size.rms <= limit and self.size.largest <= limit_of_largest,
+            sensitivity=1 / margin if margin else None if self.true.is_floating_point() else 0.0,
+            is_zero=not has_size and (self.true.is_floating_point() or not self.size.rms),
         )
+        return comparison if got is self.eager else unless_weak(comparison, self.dtype)

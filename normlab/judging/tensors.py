@@ -7,6 +7,7 @@ import torch
 from normlab.core.cases import DTYPES
 
 CHUNK_ELEMENTS = 2**22  # bounds the float64 temporaries, whatever the shape
+CACHED_ELEMENTS = 2**16  # on a CPU, temporaries this small are several times quicker
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _DTYPES = {name: getattr(torch, long) for name, long in DTYPES.items()} | {"fp64": torch.float64}
 
@@ -23,9 +24,27 @@ def coarsest(*dtypes: torch.dtype) -> torch.dtype:
     return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
 
-def row_chunks(rows: int, width: int) -> Iterator[slice]:
-    step = max(1, CHUNK_ELEMENTS // max(width, 1))
+def row_chunks(rows: int, width: int, elements: int = CHUNK_ELEMENTS) -> Iterator[slice]:
+    step = max(1, elements // max(width, 1))
     return (slice(start, min(start + step, rows)) for start in range(0, max(rows, 1), step))
+
+
+def chunks_of(grid: torch.Tensor) -> Iterator[slice]:
+    elements = CHUNK_ELEMENTS if grid.device.type == "cuda" else CACHED_ELEMENTS
+    return row_chunks(len(grid), grid.shape[1], elements)
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex number is judged as its two parts."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def as_numbers(tensor: torch.Tensor) -> torch.Tensor:
+    """In a dtype that torch can compute with, which fp8 and the wide unsigned integers are not."""
+    tensor = as_real(tensor)
+    if tensor.is_floating_point():
+        return tensor.float() if tensor.element_size() == 1 else tensor
+    return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
 
 
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -33,12 +52,13 @@ def as_rows(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    return iter(tensor.detach().reshape(-1).split(CHUNK_ELEMENTS))
+    return iter(as_real(tensor.detach()).reshape(-1).split(CHUNK_ELEMENTS))
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
     """As integers, for which NaN equals NaN."""
-    return tensor.detach().view(_BITS[tensor.element_size()])
+    real = as_real(tensor.detach()).resolve_neg()
+    return real.view(_BITS[real.element_size()])
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -61,22 +81,22 @@ def spacing(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.exp2(torch.frexp(values.abs().clamp_min(smallest)).exponent.double() - 1) * info.eps
 
 
-def malformed(got: torch.Tensor, like: torch.Tensor, narrowest: torch.dtype) -> str:
-    """What is amiss with a result's form. Any floating dtype at least as exact as `narrowest` will do."""
+def malformed(got: torch.Tensor, like: torch.Tensor) -> str:
+    """What is amiss with a result's form."""
     if got.shape != like.shape:
         return f"wrong shape: {list(got.shape)}, not {list(like.shape)}"
-    if got.device != like.device:
-        return f"wrong device: {got.device}, not {like.device}"
-    if got.is_floating_point() and like.is_floating_point():
-        fits = got.dtype in (like.dtype, narrowest) or got.element_size() > narrowest.itemsize
-    else:
-        fits = got.is_floating_point() == like.is_floating_point()
-    return "" if fits else f"wrong dtype: {got.dtype}, not {like.dtype}"
+    return f"wrong device: {got.device}, not {like.device}" if got.device != like.device else ""
+
+
+def is_whole(tensor: torch.Tensor) -> bool:
+    """Such as a mask, labels or counts. Most tensors are settled by their first few elements."""
+    corner = tensor[(slice(4),) * tensor.ndim]
+    return all(torch.equal(part, part.round()) for part in (corner, tensor))
 
 
 def is_poison(values: torch.Tensor) -> torch.Tensor:
     """An integer has no NaN, but it shows the same bytes."""
-    return values.isnan() if values.is_floating_point() else bits(values) == -1
+    return as_numbers(values).isnan() if values.is_floating_point() else bits(values) == -1
 
 
 def count_poisoned(over_number: torch.Tensor, over_nan: list[torch.Tensor]) -> int:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
 
 class Widening(TorchDispatchMode):
@@ -17,16 +16,20 @@ class Widening(TorchDispatchMode):
         self.dtype = dtype
 
     def widened(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self.widened(each) for each in value]
         dtype = value.dtype if isinstance(value, torch.Tensor) else value
-        if not any(dtype is narrow for narrow in (torch.bfloat16, torch.float16, torch.float32)):
+        if not any(dtype is each for each in (torch.bfloat16, torch.float16, torch.float32, torch.complex64)):
             return value
-        return value.to(self.dtype) if isinstance(value, torch.Tensor) else self.dtype
+        wide = self.dtype.to_complex() if dtype.is_complex else self.dtype
+        return value.to(wide) if isinstance(value, torch.Tensor) else wide
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.aten.view.dtype:
+        if op is torch.ops.aten.view.dtype and self.dtype in (args[0].dtype, self.widened(args[1])):
             raise TypeError("it reinterprets a tensor's bits, which has no meaning in another precision")
         kept = 1 if op._schema.is_mutable or op.is_view else 0  # a copy would lose the write
-        return op(*args[:kept], *tree_map(self.widened, args[kept:]), **tree_map(self.widened, kwargs or {}))
+        options = {name: self.widened(value) for name, value in (kwargs or {}).items()}
+        return op(*args[:kept], *self.widened(args[kept:]), **options)
 
 
 @contextmanager

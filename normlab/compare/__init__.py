@@ -1,1 +1,0 @@
-"""Tensors to error statistics and verdicts. It knows no op."""

@@ -1,0 +1,1 @@
+"""Tensors to verdicts. It knows no op, and docs/method.md states its rules."""

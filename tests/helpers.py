@@ -44,8 +44,11 @@ def cli(*arguments):
 
 def start(*arguments, before=lambda: None, **options):
     command = [sys.executable, "-m", "normlab", *map(str, arguments)]
-    # Tests that run as a shell's background job would pass on their deafness to Ctrl-C.
-    options["preexec_fn"] = lambda: (signal.signal(signal.SIGINT, signal.SIG_DFL), before())
+    # Tests that run as a shell's background job would pass on their deafness to Ctrl-C and hang-ups.
+    options["preexec_fn"] = lambda: (
+        [signal.signal(each, signal.SIG_DFL) for each in (signal.SIGINT, signal.SIGHUP)],
+        before(),
+    )
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
 
 

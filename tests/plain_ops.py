@@ -118,6 +118,7 @@ OPS = {
         "xl",
         lambda x, labels: -x.log_softmax(-1).gather(1, labels[:, None])[:, 0],
         lambda x, labels: F.cross_entropy(x, labels, reduction="none"),
+        lambda x, labels: x.logsumexp(-1) - x.gather(1, labels[:, None])[:, 0],
     ),
     "layer norm": Op(
         "xv", layer_norm, lambda x, v: F.layer_norm(x, v.shape, v), lambda x, v: layer_norm(x, v, mean)

@@ -83,7 +83,8 @@ def test_a_launch_that_is_not_lost_is_not_blamed(device, name):
 @pytest.mark.parametrize("mode", ["compiled", "aot_eager"])
 def test_a_missed_write_is_dropped_by_the_installed_torch(device, name, mode):
     outcome = dropping.outcome(dropping.COPIES[name], mode, device)
-    assert outcome["result"] == "wrong" and len(outcome["dropped"]) == 1
+    is_mended = name == "descriptor" and torch.__version__ >= (2, 16)
+    assert (outcome["result"], len(outcome["dropped"])) == (("right", 0) if is_mended else ("wrong", 1))
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 14), reason="the remedies speak of torch 2.14")

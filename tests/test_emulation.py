@@ -245,9 +245,9 @@ def _counter():
     return count, hooked
 
 
-def test_first_config_only_launches_once_and_remembers_nothing(device):
+def test_one_config_launches_once_and_remembers_nothing(device):
     (count, hooked), x = _counter(), torch.zeros(1, device=device)
-    with autotuning.first_config_only():
+    with autotuning.one_config(0):
         count[(1,)](x)
     assert x.item() == hooked[-1]["STEP"] == 3 and not count.cache and len(count.configs) == 29
 

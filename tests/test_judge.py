@@ -43,6 +43,17 @@ def test_no_sound_way_is_wrong(name, seeds):
             assert "wrong" not in verdicts(judge(function)), (way, shape, dtype, scale, offset)
 
 
+@pytest.mark.parametrize("scale", [64, 4096])
+def test_a_saved_log_sum_exp_is_sound_for_large_logits(scale):
+    op = OPS["cross entropy"]
+    assert "wrong" not in verdicts(Judge(op.fused, example(op, (4, 1024), FP32, scale))(op.reordered))
+
+
+def test_a_result_may_underflow():
+    judge = Judge(F.silu, (randn(4, 64) - 100,))
+    assert "wrong" not in verdicts(judge(lambda x: x * x.sigmoid().where(x > -88, 0.0)))
+
+
 def spoilt(tensor):
     """With its largest element's row or column, or its second half, off by half."""
     grid = tensor.reshape(-1, *tensor.shape[-1:]).reshape(-1, tensor.shape[-1:].numel())

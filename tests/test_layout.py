@@ -17,6 +17,7 @@ FOLDERS = [
     "ops",
     "worker",
     "session",
+    "engine",
     "diagnose",
     "show",
     "studies",

@@ -62,6 +62,8 @@ def _parser() -> _Parser:
         "--input", metavar="FILE", help="activations (.safetensors, .pt, .pth, .npy or .npz), or gpt2"
     )
     check.add_argument("--layer", help="one layer of that file; default: all")
+    check.add_argument("--vary", help="any of sizes,values,configs,layouts,calls, or none; default: all")
+    check.add_argument("--effort", help="multiplies the number of generated cases; default: 1")
     check.add_argument(
         "--huge", action="store_true", help="also probe over 2^31 elements (needs 65 GB of GPU memory)"
     )

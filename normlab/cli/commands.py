@@ -66,7 +66,7 @@ def _report(results: Results, arguments: Namespace, before: str = "") -> None:
 
 def check(arguments: Namespace) -> int:
     names = ["op", "dtypes", "shape", "modes", "eps", "seed", "layer", "huge", "timeout", "backward"]
-    names += ["reference", "example", "allow", "parameter_dtype", "autocast"]
+    names += ["reference", "example", "allow", "parameter_dtype", "autocast", "vary", "effort"]
     results = checking.check(arguments.target, input_file=arguments.input, **_given(arguments, names))
     _report(results, arguments)
     return _exit_code(results, arguments.strict)

@@ -26,6 +26,7 @@ AFTER_INFERENCE = "an earlier call under no_grad"
 AFTER_OTHER_SIZES = "earlier calls with other sizes"
 SECOND_SHAPE = "a second shape, which makes sizes dynamic"
 IN_A_MODEL = "between two other layers, on its second step"
+OTHER_NUMBERS = "after calls with other float arguments, with the compile caches on"
 PLAIN_ATTENTION = "attention by torch's math backend"
 NO_DROPOUT = "dropout set to 0"
 
@@ -47,6 +48,9 @@ class Recipe:
     layer: str | None = None  # which of the file's layers
     nan_row: bool = False  # the first row holds a NaN
     item: int | None = None  # which of a list of examples, counted from 1
+    sizes: tuple[tuple[str, int], ...] = ()  # an example's sizes that are not as given
+    change: tuple[str, str] | None = None  # one of its tensors, and what is done to its values
+    number: tuple[str, float] | None = None  # one of its float arguments, and another value for it
 
     def words(self) -> list[str]:
         parts = []
@@ -56,6 +60,10 @@ class Recipe:
                 continue
             if item.name in ("layout", "file", "layer"):
                 parts.append(value.rpartition("/")[2])
+            elif item.name == "change":
+                parts.append(" ".join(value))
+            elif item.name in ("sizes", "number"):
+                parts += [f"{key} = {each:g}" for key, each in (value if item.name == "sizes" else [value])]
             elif value is True:
                 parts.append(name)
             else:
@@ -84,6 +92,8 @@ class Usage:
     omitted: tuple[str, ...] = ()  # optional parameters that are passed as None
     gradient_exponent: int = 0  # upstream gradients are multiplied by 2 to this power, which is exact
     infinite_gradient: bool = False  # as after an overflow, which a loss scaler must get to see
+    gradient_offset: int = 0  # added to upstream gradients, so that their mean is not 0
+    config: int | None = None  # each autotuner takes this one of the configs that survive its pruning
 
     def words(self) -> list[str]:
         described = [
@@ -92,6 +102,8 @@ class Usage:
             (self.eval_mode, "in eval mode"),
             (self.omitted, f"no {' or '.join(self.omitted)}"),
             (self.gradient_exponent, f"upstream gradients times 2^{self.gradient_exponent}"),
+            (self.gradient_offset, f"upstream gradients plus {self.gradient_offset}"),
+            (self.config is not None, f"autotune config {self.config}"),
             (self.infinite_gradient, "infinite upstream gradients"),
             (self.frozen, f"{' and '.join(self.frozen)} frozen"),
             (self.parameter_dtype, f"{self.parameter_dtype} parameters"),

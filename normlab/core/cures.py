@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 STAGES = ("dynamo", "aot_eager", "inductor")
+NO_CACHES = "the compile caches off"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ def _without_pass(name: str, advice: str) -> tuple[str, Cure]:
 
 CURES = dict(
     [
+        (NO_CACHES, Cure("Set torch._functorch.config.enable_autograd_cache = False.")),
         ("static shapes", Cure("Compile with dynamic=False.", STAGES, static=True)),
         _without_pass(
             "remove_noop_ops",

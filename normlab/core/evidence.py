@@ -85,6 +85,10 @@ class Evidence:
     analysed: tuple[AnalysedLaunch, ...] = ()
     donations: tuple[Donation, ...] = ()
     scalar_types: dict[str, dict[str, str]] = field(default_factory=dict)  # kernel, argument, type
+    blocks: tuple[int, ...] = ()  # the kernels' constants that could be block sizes
+    configs: tuple[
+        tuple[str, int, str], ...
+    ] = ()  # each autotuned kernel, how many it has, and the one taken
     widened: dict[str, tuple[str, ...]] = field(default_factory=dict)  # scalars that bring in fp64
     programs: tuple[str, ...] = ()  # as Inductor generated them: forward, then backward
     graphs: int = 0

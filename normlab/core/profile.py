@@ -26,6 +26,7 @@ class Profile:
     has_eval_mode: bool = False  # and should give the same results in it
     kernels: tuple[str, ...] = ()  # the Triton kernels that its code names
     has_room_for_probes: bool = True  # memory would hold a few more copies of its tensors
+    has_numbers: bool = False  # float arguments, which may change from call to call
     holds_fp16: bool = False  # whose range has no room for very small or large gradients
 
     @property

@@ -4,15 +4,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from normlab.core.cases import IN_A_MODEL, Case
+from normlab.core.cases import IN_A_MODEL, OTHER_NUMBERS, Case
 from normlab.core.errors import USE_A_REFERENCE, JobFailed, UsageError
 from normlab.core.finding import Finding, listed, symptom
 from normlab.core.measurement import Measurement, Reason
 from normlab.core.profile import Profile
+from normlab.core.variety import Search
 from normlab.diagnose import compiling, crossing, dropped, eager, gaps, miscompiled, overwriting, raising
 from normlab.diagnose.detectors import detectors_for
 from normlab.diagnose.dropped import Pair
 from normlab.diagnose.general import gradient_missing, out_of_bounds
+from normlab.diagnose.generated import Generated, generate, lab_for, with_smallest_case
 from normlab.diagnose.known_faults import KnownFaults
 from normlab.diagnose.norm import convention
 from normlab.diagnose.script import reproducer
@@ -28,6 +30,7 @@ class Investigation:
     gaps: list[str] = field(default_factory=list)
     profile: Profile | None = None  # None for a target that could not even be set up
     measurements: list[Measurement] = field(default_factory=list)
+    generated: Generated = field(default_factory=Generated)
 
 
 def pairs_of(session: Session, measurements: list[Measurement]) -> list[Pair]:
@@ -79,6 +82,24 @@ def _strays_behind(crashes: list[Measurement], session: Session) -> list[Finding
     ]
 
 
+def _admitted(cases: list[Case], trials: Trials) -> list[Case]:
+    return [case for case in cases if trials.search.admits(case, trials.base)]
+
+
+def _generated(findings: list[Finding], trials: Trials) -> Generated:
+    """It may add to the first of `findings`. Cases that start from a wrong one would tell nothing."""
+    lab = lab_for(trials)
+    if not trials.run(trials.base).faulty:
+        found = generate(lab, trials.dtypes)
+        known = {(each.kind, each.location) for each in findings if each.location}
+        return replace(
+            found, findings=[each for each in found.findings if (each.kind, each.location) not in known]
+        )
+    findings[:1] = [with_smallest_case(each, lab) for each in findings[:1]]
+    hidden = "The example itself fails, which may hide faults at other sizes and values."
+    return Generated(gaps=[hidden] * bool(trials.base.reference))
+
+
 def _eager_probes(trials: Trials) -> list[Measurement]:
     if not trials.profile.has_room_for_probes:
         return trials.run_probes([trials.base])
@@ -88,12 +109,13 @@ def _eager_probes(trials: Trials) -> list[Measurement]:
     ]
     if trials.profile.detectors == "norm":
         cases += convention.probes(trials)
+    cases = _admitted(cases, trials)
     # Those that look for state run in one worker. The slowest of the rest go first, to share out evenly.
     stateful = [case for case in cases if case.repeat and not case.usage.side_stream]
     for case in stateful:
         trials.run(case)
     first_round = trials.run_probes(sorted(cases, key=lambda case: -case.elements))
-    cases += crossing.probes(first_round, trials)
+    cases += crossing.probes(first_round, trials) if "calls" in trials.search.axes else []
     return trials.run_probes(cases)
 
 
@@ -113,9 +135,13 @@ def _compiled_probes(asked: list[Pair], passing: set[Case], trials: Trials) -> l
         return []
     installed = next((mode for mode in modes if mode != "replay"), modes[0])
     in_a_model = [trials.base.but(dtype=dtype, sequence=IN_A_MODEL) for dtype in trials.dtypes]
+    in_a_model = [case for case in _admitted(in_a_model, trials) if case.backward]
+    with_other_numbers = _admitted(
+        [trials.base.but(sequence=OTHER_NUMBERS)] * trials.profile.has_numbers, trials
+    )
     return [
-        *miscompiled.probes(modes[0], passing, trials),
-        *(case.but(mode=installed) for case in in_a_model if case.backward and trials.run(case).ran),
+        *_admitted(miscompiled.probes(modes[0], passing, trials), trials),
+        *(case.but(mode=installed) for case in in_a_model + with_other_numbers if trials.run(case).ran),
     ]
 
 
@@ -173,6 +199,8 @@ def _probe_and_explain(requested: list[Case], trials: Trials, allowed: tuple[str
     if trials.base.formula and convention.KIND.name not in allowed:
         accounted.update(trials.run(trials.base).gradients)
     findings += eager.eager_findings(sightings, accounted, trials)
+    generated = _generated(findings, trials)
+    findings += generated.findings
     explained = {each.measurement.case for each in sightings if each.explains_result}
     findings += raising.raised_findings(
         [each for each in measured if each.case not in explained], raising.eager_kind
@@ -196,7 +224,7 @@ def _probe_and_explain(requested: list[Case], trials: Trials, allowed: tuple[str
         )
     first = {"kernel-dropped": -3, overwriting.KIND.name: -2, "analysis-failed": -1}
     lost_first = sorted(findings + compiled, key=lambda each: first.get(each.kind, 0))
-    return Investigation(lost_first, probes, left_out)
+    return Investigation(lost_first, probes, left_out + generated.gaps, generated=generated)
 
 
 def _without_a_launch(measurement: Measurement, kernels: tuple[str, ...]) -> Measurement:
@@ -223,6 +251,7 @@ def investigate(
     allowed: tuple[str, ...] = (),
     huge: bool = False,
     on_run: Callable[[], Any] = lambda: None,
+    search: Search | None = None,
 ) -> Investigation:
     """`cases` are those of one target and one op."""
     in_eager = session.measure_all(dict.fromkeys(case.in_eager() for case in cases), True, on_run)
@@ -247,7 +276,7 @@ def investigate(
         dtypes = tuple(
             dict.fromkeys(case.dtype for case in working if case.input.item == working[0].input.item)
         )
-        trials = Trials(session, _base(session, working, profile), dtypes, huge, on_run)
+        trials = Trials(session, _base(session, working, profile), dtypes, huge, on_run, search or Search())
         found = _probe_and_explain(cases, trials, allowed)
         found.gaps, found.profile = [*profile.gaps, *found.gaps], profile
     found.measurements = session.measure_all(cases, True, on_run)
@@ -257,6 +286,7 @@ def investigate(
     if not any(finding.severity == "fault" for finding in found.findings):
         # However the phases went, a wrong result must never pass.
         found.findings += _without_eager_result([each for each in everything if each.faulty])
+    found.probes += found.generated.probes
     found.findings += compiling.precision_notes(found.measurements)
     finished = [_finished(finding, session, allowed) for finding in found.findings]
     found.findings = sorted(finished, key=lambda each: each.severity != "fault")

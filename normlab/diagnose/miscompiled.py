@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from normlab.core.cases import IN_A_MODEL, NORMS, SECOND_SHAPE, SIXTEEN_BITS, Case
-from normlab.core.cures import CURES
+from normlab.core.cases import IN_A_MODEL, NORMS, OTHER_NUMBERS, SECOND_SHAPE, SIXTEEN_BITS, Case
+from normlab.core.cures import CURES, NO_CACHES
 from normlab.core.finding import Finding, Kind, symptom
 from normlab.core.measurement import Measurement
 from normlab.diagnose import dropped
@@ -74,6 +74,7 @@ def _first_stage(case: Case, trials: Trials) -> str:
 def _cure(case: Case, stage: str, trials: Trials) -> str | None:
     is_dynamic = case.mode == "dynamic" or (case.input.item or 1) > 1
     tried = (name for name, cure in CURES.items() if stage in cure.stages and (is_dynamic or not cure.static))
+    tried = (name for name in tried if name != NO_CACHES or case.usage.sequence == OTHER_NUMBERS)
     return next((name for name in tried if _is_spoiled(case.but(cure=name), trials) is False), None)
 
 

@@ -8,6 +8,7 @@ from normlab.core.cases import (
     AFTER_OTHER_SIZES,
     DTYPES,
     IN_A_MODEL,
+    OTHER_NUMBERS,
     OVERLAPPING,
     SECOND_BACKWARD,
     SECOND_SHAPE,
@@ -37,6 +38,7 @@ _SEQUENCES = {
     AFTER_OTHER_SIZES: "after other sizes",
     SECOND_SHAPE: "dynamic",
     IN_A_MODEL: "second step",
+    OTHER_NUMBERS: "other numbers",
 }
 
 
@@ -96,7 +98,7 @@ def _limits(names: tuple[str, ...], measurement: Measurement, parts: ScriptParts
     """The RMS error that each tensor may have. It depends on the input, not on the target."""
     if not measurement.ran and names:  # its one row stands for every output
         names = tuple(name for name in parts.limits if name not in parts.gradients.values())
-    own = {name: each.limit_rms for name, each in measurement.tensors.items()}
+    own = {name: each.limit_rms for name, each in measurement.tensors.items() if not each.nan + each.inf}
     return {name: f"{own.get(name) or parts.limits[name]:.2e}" for name in names if name in parts.limits}
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from normlab.core.cases import Case
 from normlab.core.measurement import Measurement
 from normlab.core.profile import Profile
+from normlab.core.variety import Search
 from normlab.session.session import Session
 from normlab.worker.jobs import Describe
 
@@ -29,6 +30,7 @@ class Trials:
     dtypes: tuple[str, ...]  # those asked for that the target runs in
     huge: bool = False
     on_run: Callable[[], Any] = lambda: None
+    search: Search = field(default_factory=Search)
     settled: set[str] = field(default_factory=set)  # tensors that have their finding, and are left out
 
     def profile_of(self, case: Case) -> Profile:

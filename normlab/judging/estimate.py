@@ -20,6 +20,7 @@ from normlab.judging.tally import FAR_OFF_BY, RESIDUE, WORSE_BY, Expected, Tally
 from normlab.judging.tensors import as_numbers, as_rows, chunks_of, same_bits, spacing
 
 FEW_ELEMENTS = 64  # below this, one sound run says too little of how far another may land
+UNDERFLOW = 2.0**-110  # a step may flush what is below 2^-126, and later ones may scale that up
 STEP_ROUNDINGS = 3  # the error of a GPU's exp, division or root, in fp32 roundings
 
 
@@ -145,6 +146,7 @@ class Estimate:
             true = grid[rows]
             terms = self._terms(true, self._response[rows])
             slack = rounding * STEP_ROUNDINGS * terms + additions * terms.clamp_min(usual_terms)
+            slack += UNDERFLOW if dtype.itemsize < 8 else 0.0
             terms = terms * coarseness
             slack = slack.maximum(eps / 4 * terms) if is_zero else slack  # its terms' own roundings are left
             # A sound run that lands further off has crossed a step, and says nothing of the usual error.

@@ -14,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from normlab.judging.precision import Widening
-from normlab.judging.tally import FP32_ROUNDING
+from normlab.judging.tally import FAR_OFF_BY, FP32_ROUNDING
 from normlab.judging.tensors import is_whole
 
 # Far more than a rounding, so that a tie or a corner that a sound kernel might cross is crossed here too.
@@ -22,6 +22,7 @@ JITTER = 64 * FP32_ROUNDING
 LARGEST_COUNT = 256  # past it, 16-bit values are whole numbers for want of digits
 _PLAIN_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
 PRODUCTS = (*_PLAIN_PRODUCTS, "convolution", "convolution_backward")
+_SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
 _PIECE = 2**18
 
 
@@ -92,6 +93,16 @@ class Jitter(TorchDispatchMode):
             return fits
         return fits.logical_and_(result == result.round())
 
+    def _by_log_sum(
+        self, name: str, result: torch.Tensor, scores: torch.Tensor, dimension: int
+    ) -> torch.Tensor:
+        """Kernels keep a row's log-sum-exp, whose rounding moves the whole row, if it is large."""
+        size = (
+            (scores.logsumexp(dimension, keepdim=True).abs() - FAR_OFF_BY).clamp_min(0).nan_to_num(0.0, 0.0)
+        )
+        shift = _scaled(size, self._size, self._offsets) - size
+        return result.add_(shift) if "log" in name else result.mul_(1 + shift.clamp(-0.5, 0.5))
+
     def _does_round(self, op: Any, args: Any, kwargs: Any) -> bool:
         """A step that only selects or copies gives fp32 numbers for any fp32 numbers."""
         offsets = random.Random(0)
@@ -136,7 +147,7 @@ class Jitter(TorchDispatchMode):
                 moved = _scaled(other, self._size, self._offsets)
                 torch.where(stays | (moved != moved), own, moved, out=moved)
                 own.copy_(moved)
-        return result
+        return self._by_log_sum(name, result, *args[:2]) if name in _SOFTMAXES else result
 
 
 def _shortened(tensor: torch.Tensor, narrow: torch.dtype) -> torch.Tensor:

@@ -45,6 +45,9 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "tuned": values.flag,
     "fused_add": values.flag,
     "huge": values.flag,
+    "vary": values.axes,
+    "sizes": values.named_sizes,
+    "effort": values.whole(1, 100),
     "strict": values.flag,
     "peers": values.several(
         values.one_of("peer", ("torch", "inductor", "liger", "cudnn", "two-launch")), may_be_empty=True

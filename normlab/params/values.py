@@ -13,6 +13,7 @@ from normlab.core.cases import DTYPES
 from normlab.core.errors import UsageError, unknown
 from normlab.core.privacy import public_path
 from normlab.core.targets import VERSION, live_folder
+from normlab.core.variety import AXES
 from normlab.params import paths
 from normlab.params.live import target_of
 from normlab.params.targets import names_a_file, parse_target
@@ -105,6 +106,19 @@ def whole(least: int, most: int) -> Callable[[Any], int]:
         return int(text)
 
     return parse
+
+
+def axes(value: Any) -> tuple[str, ...]:
+    names = several(one_of("thing to vary", (*AXES, "none")), may_be_empty=True)(value)
+    if "none" in names and len(names) > 1:
+        raise UsageError("none goes with nothing else")
+    return tuple(name for name in names if name != "none")
+
+
+def named_sizes(value: Any) -> dict[str, tuple[int, ...]]:
+    if not isinstance(value, dict | None):
+        raise UsageError(f"give a dict such as {{'width': [64, 128]}}, not {value!r:.40}")
+    return {name: several(whole(1, MAX_WIDTH))(sizes) for name, sizes in (value or {}).items()}
 
 
 def _one_shape(value: Any) -> tuple[int, ...]:

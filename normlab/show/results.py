@@ -27,6 +27,7 @@ class Results:
     allowed: tuple[str, ...] = ()  # the kinds of fault that count as notes
     requires_gradients: bool = False
     strict: bool = True  # whether `assert_ok` fails on a requested case that has no verdict
+    tried: str = ""  # the sizes, values and configs that were generated, as a sentence
     further_gaps: list[str] = field(default_factory=list)  # those that the measurements do not show
 
     @cached_property
@@ -169,6 +170,7 @@ class Results:
                     ],
                 )
             )
+            parts += [display.paragraph(self.tried)] if self.tried else []
             parts.append(display.paragraph(verdict) if self.unchecked else display.bullets(title, self.gaps))
         return display.joined(parts)
 

@@ -7,6 +7,7 @@ from normlab.core.errors import UsageError
 from normlab.core.finding import Finding, listed
 from normlab.core.modes import DEFAULT_MODES
 from normlab.core.profile import Layer
+from normlab.core.variety import AXES, Search
 from normlab.diagnose.investigation import investigate
 from normlab.params.parameters import MAX_CASES, cases, parse
 from normlab.params.values import AUTO
@@ -127,6 +128,9 @@ def check(
     input_file: Any = None,
     layer: str | None = None,
     huge: bool = False,
+    vary: Any = AXES,
+    sizes: Any = None,
+    effort: int = 1,
     strict: bool = True,
     timeout: float = DEFAULT_TIMEOUT,
     **settings: Any,
@@ -137,6 +141,7 @@ def check(
     as a norm: by default a LayerNorm at 4x128x768, in three dtypes.
     """
     session, allowed, huge = shared_session(), parse("allow", allow), parse("huge", huge)
+    search = Search(parse("vary", vary), parse("sizes", sizes), parse("effort", effort))
     with session.time_limit(parse("timeout", timeout)):
         chosen = chosen_cases(
             target, op, dtypes, shape, modes, reference, example, input_file, layer, **settings
@@ -147,7 +152,8 @@ def check(
             raise UsageError("huge: a case of over 2^31 elements needs a GPU")
         session.prepare(chosen)
         with progress(None, "probes", unit=" runs") as bar:
-            found = investigate(session, chosen, allowed, huge, bar.update)
+            found = investigate(session, chosen, allowed, huge, bar.update, search)
+    unvaried = [axis for axis in AXES if axis not in search.axes]
     return Results(
         found.measurements,
         found.findings,
@@ -157,5 +163,6 @@ def check(
         allowed=allowed,
         strict=parse("strict", strict),
         requires_gradients=bool(found.profile and found.profile.requires_gradients),
-        further_gaps=found.gaps,
+        further_gaps=found.gaps + [f"It was not asked to vary {listed(unvaried)}."] * bool(unvaried),
+        tried=found.generated.tried,
     )

@@ -20,6 +20,7 @@ def gather(launches: Launches, compilation: Compilation, compiled: bool) -> Evid
         analysed=analysed,
         donations=tuple(compilation.analyses.donations),
         scalar_types={own(name): types for name, types in launches.scalars.items()},
+        blocks=tuple(sorted(each for each in launches.constants if each >= 4 and each.bit_count() == 1)),
         widened=compilation.widened,
         programs=tuple(map(scrub, compilation.programs)),
         graphs=compilation.graphs if compiled else 0,

@@ -15,6 +15,7 @@ from normlab.core.errors import NotApplicable, UsageError
 from normlab.core.host import host_memory_bytes, processor
 from normlab.core.measurement import Measurement, Reason
 from normlab.core.profile import Layer, Outline, Profile, ScriptParts
+from normlab.core.variety import Space
 from normlab.judging.tensors import pieces, spacing
 from normlab.ops import liger
 from normlab.ops.norm.input_files import describe_layers
@@ -114,6 +115,14 @@ class Handlers:
     @handle.register
     def _list_examples(self, job: jobs.ListExamples) -> list[Case]:
         return self.builder.subject(job.case).cases(job.case)
+
+    @handle.register
+    def _explore(self, job: jobs.Explore) -> Space:
+        return self.builder.subject(job.case).variations(job.case).space()
+
+    @handle.register
+    def _vary(self, job: jobs.Vary) -> Case | None:
+        return self.builder.subject(job.case).variations(job.case).shaped(job.case)
 
     @handle.register
     def _write_script(self, job: jobs.WriteScript) -> ScriptParts:

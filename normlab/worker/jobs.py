@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 from normlab.core.cases import Case, LigerCall
 from normlab.core.measurement import Measurement
 from normlab.core.profile import Habits, Layer, Outline, Profile, ScriptParts
+from normlab.core.variety import Space
 from normlab.ops.norm.variant import Variant
 
 Answer = TypeVar("Answer")
@@ -43,6 +44,14 @@ class Describe(CaseJob[Profile]):
 
 class ListExamples(CaseJob[list[Case]]):
     """The case once for each example, with that example's shape and dtype."""
+
+
+class Explore(CaseJob[Space]):
+    """What can be varied in the case's example."""
+
+
+class Vary(CaseJob[Case | None]):
+    """The case with the shape that its recipe leads to. None if the example or the reference refuses that."""
 
 
 class WriteScript(CaseJob[ScriptParts]):

@@ -6,7 +6,8 @@ from functools import partial
 
 import torch
 
-from normlab.core.cases import IN_A_MODEL
+from normlab.core.cases import IN_A_MODEL, OTHER_NUMBERS
+from normlab.core.cures import NO_CACHES
 from normlab.core.evidence import Evidence
 from normlab.core.modes import CUDA_GRAPH_MODES
 from normlab.judging.tensors import count_poisoned, is_poison, pieces
@@ -15,7 +16,7 @@ from normlab.ops.op import Op
 from normlab.worker.calling import Call, call_once
 from normlab.worker.evidence import gather
 from normlab.worker.internals import autotuning, bounds, host_tensors, precision
-from normlab.worker.internals.compiler import compiling
+from normlab.worker.internals.compiler import compiling, with_caches_of_its_own
 from normlab.worker.internals.curing import curing
 
 
@@ -41,16 +42,17 @@ def run(op: Op, embedded: bool = False) -> Run:
     with ExitStack() as stack:
         function = between_layers(op.function) if embedded else op.function
         function, options = stack.enter_context(curing(function, case.usage.cure))
-        if not case.autotune:
-            stack.enter_context(autotuning.first_config_only())
-        if (
-            not case.autotune
-            and not compiled
-            and not case.reference
-            and case.width > autotuning.LARGE_BLOCK // 2
-        ):
+        configs = {} if case.autotune else stack.enter_context(autotuning.one_config(case.usage.config or 0))
+        is_wide = case.width > autotuning.LARGE_BLOCK // 2 and (case.input.sizes or not case.reference)
+        if is_wide and not case.autotune and not compiled:
             stack.enter_context(autotuning.enough_warps())
-        checked = stack.enter_context(bounds.checking()) if case.usage.bounds_checked else None
+        if compiled and case.usage.sequence == OTHER_NUMBERS and case.usage.cure != NO_CACHES:
+            stack.enter_context(with_caches_of_its_own())
+        checked = (
+            stack.enter_context(bounds.checking(case.usage.config or 0))
+            if case.usage.bounds_checked
+            else None
+        )
         function, compilation = stack.enter_context(compiling(function, case.mode, **options))
         function = with_layers(function, bool(op.written)) if embedded else function
         # A fresh eager case is the control for state that earlier calls leave behind.
@@ -80,6 +82,7 @@ def run(op: Op, embedded: bool = False) -> Run:
                 dict.fromkeys(name for each in (*done.over_nan, done.shown) for name in each.overwritten)
             ),
             embedded=embedded,
+            configs=tuple((kernel, *taken) for kernel, taken in configs.items()),
             products=min({*products, op.products} - {""}, default=""),
             strays=tuple(checked.strays) if checked else (),
             gaps=tuple(checked.unchecked) if checked else (),

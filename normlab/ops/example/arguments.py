@@ -76,6 +76,7 @@ class Example:
     tensors: Tensors
     slots: list[str | None]  # for each leaf of the arguments, the name of its tensor
     leaves: list[Any]
+    paths: list[str]  # of the leaves
     structure: Any
     gaps: list[str]
 
@@ -85,11 +86,12 @@ class Example:
         named = [*zip(positional_names(signature, len(args)), args, strict=True), *kwargs.items()]
         tensors: Tensors = {}
         slots: list[str | None] = []
-        leaves, gaps = [], []
+        leaves, paths, gaps = [], [], []
         for argument, value in named:
             for path, leaf in tree_flatten_with_path(value)[0]:
                 name = f"{argument}{keystr(path)}"
                 leaves.append(leaf)
+                paths.append(name)
                 if isinstance(leaf, torch.Tensor):
                     _refuse_unreadable(name, leaf)
                     name = next((known for known, tensor in tensors.items() if tensor is leaf), name)
@@ -97,7 +99,7 @@ class Example:
                 elif _holds_tensors(leaf):
                     gaps.append(f"The tensors inside {name} were passed through, and were not judged.")
                 slots.append(name if isinstance(leaf, torch.Tensor) else None)
-        return cls(tensors, slots, leaves, tree_structure(arguments), gaps)
+        return cls(tensors, slots, leaves, paths, tree_structure(arguments), gaps)
 
     def arguments(self, tensors: Tensors) -> Arguments:
         filled = [

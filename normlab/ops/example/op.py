@@ -3,15 +3,15 @@
 import inspect
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from normlab.core.cases import Case, Recipe, Usage
+from normlab.core.cases import OTHER_NUMBERS, Case, Recipe, Usage
 from normlab.core.measurement import Comparison, Reason
 from normlab.core.profile import Profile, ScriptParts
 from normlab.judging import estimate as estimates
@@ -20,7 +20,7 @@ from normlab.judging.estimate import Estimate, Range
 from normlab.judging.exact import unless_rounded
 from normlab.judging.tensors import as_real, coarsest, dtype_name, malformed, same_bits, torch_dtype
 from normlab.ops.callables import as_function, signature_of, untried
-from normlab.ops.example import arguments, state, survey
+from normlab.ops.example import arguments, state, survey, varying
 from normlab.ops.example.results import paired, result_parts, result_tensors, unjudged_parts
 from normlab.ops.example.subject import Subject
 from normlab.ops.example.truth import Truth
@@ -30,6 +30,7 @@ from normlab.ops.operands import copies, layouts_for
 from normlab.ops.source import rendered, source_of
 
 MOST_VARIED_OPERANDS = 8  # how many get probes of their own
+MOST_VARIED_NUMBERS = 2  # in turn, in one compiled function
 KEPT_TRUTHS = 2
 ROOM_FOR_PROBES = 3  # times what the plain call takes
 _HARDWARE = {Reason.TF32: estimates.TF32, Reason.FP8: estimates.FP8_ACCUMULATOR}
@@ -40,7 +41,8 @@ class ExampleOp(Op):
     def __init__(self, subject: Subject, case: Case, device: str) -> None:
         self.subject, self.case, self.device = subject, case, device
         self.function = as_function(subject.target)
-        self.example = subject.examples[(case.input.item or 1) - 1]
+        self._variations = subject.variations(case)
+        self.example, self._plan = self._variations.made(case.input)
         self._given = self.example.tensors | subject.state
         owned = [name for name, tensor in self._given.items() if isinstance(tensor, torch.nn.Parameter)]
         self._declared_parameters = owned
@@ -56,7 +58,7 @@ class ExampleOp(Op):
 
     @cached_property
     def _main(self) -> torch.Tensor | None:
-        return arguments.main_tensor(self.example.tensors, self.subject.state)
+        return arguments.main_tensor(self._variations.given.tensors, self.subject.state)
 
     @cached_property
     def _weights(self) -> list[str]:
@@ -107,14 +109,6 @@ class ExampleOp(Op):
         by_default = [] if self._requires_gradients else [name for name in floating if name not in written]
         return [name for name, tensor in self._given.items() if tensor.requires_grad or name in by_default]
 
-    def _call_reference(self, tensors: Tensors) -> dict[str, Any]:
-        subject = self.subject
-        reads_module = subject.state and not subject.reference_paths
-        with state.holding(subject.reference, subject.reference_paths, tensors):
-            args, kwargs = self.example.arguments(tensors)
-            with state.Substituting(subject.state, tensors) if reads_module else nullcontext():
-                return result_parts(as_function(subject.reference)(*args, **kwargs))
-
     def _leaves_room(self, truth: Truth) -> bool:
         return ROOM_FOR_PROBES * truth.bytes_needed < survey.room_on(self.device)
 
@@ -126,6 +120,7 @@ class ExampleOp(Op):
             autocast=usage.autocast,
             through=usage.through,
             gradient_exponent=usage.gradient_exponent,
+            gradient_offset=usage.gradient_offset,
         )
         key = case.but(
             mode="eager", memory="poison", repeat=True, fresh=False, autotune=True, layout=None, usage=kept
@@ -133,7 +128,13 @@ class ExampleOp(Op):
         if key not in _truths:
             while len(_truths) >= KEPT_TRUTHS or not all(map(self._leaves_room, _truths.values())):
                 _truths.popitem(last=False)
-            _truths[key] = Truth(self._call_reference, self.operands, self._trainable, case, self.device)
+            _truths[key] = Truth(
+                partial(self.subject.call_reference, self.example),
+                self.operands,
+                self._trainable,
+                case,
+                self.device,
+            )
         _truths.move_to_end(key)
         return _truths[key]
 
@@ -241,6 +242,12 @@ class ExampleOp(Op):
     def earlier(self) -> list[Op]:
         usage = Usage(parameter_dtype=self.case.usage.parameter_dtype, no_grad=self.case.usage.no_grad)
         plain = self.case.but(usage=usage, autocast=self.case.usage.autocast)
+        if self.case.usage.sequence == OTHER_NUMBERS:
+            numbers = list(self._variations.numbers().items())[:MOST_VARIED_NUMBERS]
+            others = [
+                plain.but(number=(name, value / 2**step)) for name, value in numbers for step in (3, 2, 1)
+            ]
+            return [ExampleOp(self.subject, case, self.device) for case in others]
         cases = self.subject.cases(plain)[: (self.case.input.item or 1) - 1]
         is_cast = self._main is not None and dtype_name(self._main.dtype) != self.case.dtype
         cases = [case.but(dtype=self.case.dtype) if is_cast else case for case in cases]
@@ -280,7 +287,6 @@ class ExampleOp(Op):
             parameters=tuple(name for name in self._weights if name not in self.written),
             differentiable_outputs=tuple(self.upstream_names),
             layouts=tuple(self._layouts()),
-            # The sizes and values stay as given: nothing says which others the kernel is meant to take.
             bases=(self.case.but(input=Recipe(item=self.case.input.item)),),
             variations=(),
             smaller=(),
@@ -289,14 +295,23 @@ class ExampleOp(Op):
             requires_gradients=self._requires_gradients,
             kernels=kernels_behind(self.subject.target),
             has_room_for_probes=self._leaves_room(self._truth),
+            has_numbers=bool(self._variations.numbers()),
             holds_fp16=any(each.dtype == torch.float16 for each in (self.operands | self.upstream).values()),
         )
+
+    def _as_a_script_reads_it(self) -> tuple[Any, ...]:
+        sizes = dict(self.case.input.sizes) if self._variations.named else {}
+        return (self.case.input.item or 1) - 1, self.example.slots, sizes, self._plan
 
     def script_parts(self) -> ScriptParts:
         subject = self.subject
         helpers: list[Any] = [precision.Widening, precision.computing_in, arguments.listed_examples]
         helpers += [arguments.as_arguments, result_parts, result_tensors]
         helpers += [state.state_of, state.holding, state.Substituting] if subject.state else []
+        earlier = [each for each in self.earlier() if isinstance(each, ExampleOp)]
+        if self._plan or self.case.usage.sequence == OTHER_NUMBERS:
+            helpers += [varying.is_noise, varying.repeats_in, varying.row_constraint, varying.resized_indices]
+            helpers += [varying.resized, varying.changed, varying.varied]
         source = rendered(
             Path(__file__).with_name("script.py.j2"),
             op=self,
@@ -304,7 +319,8 @@ class ExampleOp(Op):
             helpers=source_of(*helpers),
             dtypes={name: str(dtype) for name, dtype in self._dtypes.items()},
             is_portable=all(tensor.device.type == "cpu" for tensor in self._given.values()),
-            earlier=[each.example.slots for each in self.earlier() if isinstance(each, ExampleOp)],
+            own=self._as_a_script_reads_it(),
+            earlier=[each._as_a_script_reads_it() for each in earlier],
             truth=self._truth,
             is_class=inspect.isclass,
         )

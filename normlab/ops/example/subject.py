@@ -1,6 +1,7 @@
 """A target, its reference and its examples, checked against each other."""
 
 import inspect
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,11 +12,14 @@ from normlab.core.cases import Case, Recipe
 from normlab.core.errors import UsageError
 from normlab.core.finding import listed
 from normlab.judging.tensors import dtype_name
-from normlab.ops.callables import refuse_uncallable, signature_of
+from normlab.ops.callables import as_function, refuse_uncallable, signature_of
 from normlab.ops.errors import error_text, raise_if_host
 from normlab.ops.example.arguments import Example, checked_examples, main_tensor, refuse_misfit
-from normlab.ops.example.state import state_of
+from normlab.ops.example.results import result_parts
+from normlab.ops.example.state import Substituting, holding, state_of
+from normlab.ops.example.variations import Variations
 from normlab.ops.op import Tensors
+from normlab.ops.operands import copies
 
 
 def _instance(value: Any, role: str) -> Any:
@@ -69,7 +73,13 @@ class Subject:
         for call in calls:
             refuse_misfit(signature, call, "reference")
             refuse_misfit(signature_of(self.target), call, "target")
-        self.examples = [Example.read(call, signature or signature_of(self.target)) for call in calls]
+        signature = signature or signature_of(self.target)
+        self.examples = [Example.read(call, signature) for call in calls]
+        self._variations = [
+            Variations(each, example, item, self._plain_results, signature, seed, device)
+            for item, each in enumerate(self.examples)
+        ]
+        self._device = device
 
         by_path = state_of(self.target)
         taken = {name for each in self.examples for name in each.tensors}
@@ -82,6 +92,22 @@ class Subject:
         self.reference_paths = _counterparts(state_of(self.reference), by_path, self.target_paths)
         if not all(each.tensors or self.state for each in self.examples):
             raise UsageError("the example holds no tensor")
+
+    def call_reference(self, example: Example, tensors: Tensors) -> dict[str, Any]:
+        reads_module = self.state and not self.reference_paths
+        with holding(self.reference, self.reference_paths, tensors):
+            args, kwargs = example.arguments(tensors)
+            with Substituting(self.state, tensors) if reads_module else nullcontext():
+                return result_parts(as_function(self.reference)(*args, **kwargs))
+
+    def _plain_results(self, example: Example) -> list[torch.Tensor]:
+        given = example.tensors | self.state
+        is_portable = all(tensor.device.type == "cpu" for tensor in given.values())
+        parts = self.call_reference(example, copies(given, device=self._device if is_portable else None))
+        return [part for part in parts.values() if isinstance(part, torch.Tensor)]
+
+    def variations(self, case: Case) -> Variations:
+        return self._variations[(case.input.item or 1) - 1]
 
     def cases(self, case: Case) -> list[Case]:
         """One for each example, with the shape and dtype of its main tensor."""

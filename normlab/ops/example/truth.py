@@ -143,7 +143,8 @@ class Truth:
         generator = torch.Generator(like.device).manual_seed(self._case.seed) if is_large else self._generator
         values = torch.randn(like.shape, generator=generator, device=generator.device)
         return (
-            values.mul_(2.0**self._case.usage.gradient_exponent)
+            values.add_(self._case.usage.gradient_offset)
+            .mul_(2.0**self._case.usage.gradient_exponent)
             .to(self.narrowest)
             .to(like.device, like.dtype)
         )

@@ -20,21 +20,33 @@ _PASSED_OVER_IN_TUNING = (OutOfResources, CompileTimeAssertionFailure, PTXASErro
 
 
 @contextmanager
-def first_config_only() -> Iterator[None]:
-    """Each launch takes the first config that survives pruning and builds. The tuner's cache is not used."""
-    run = Autotuner.run
+def one_config(index: int) -> Iterator[dict[str, tuple[int, str]]]:
+    """Each launch takes that one of the configs that survive pruning, or the next that builds.
 
-    def run_first(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        *earlier, last = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
-        for config in earlier:
-            with replaced(tuner, "configs", [config]), suppress(*_PASSED_OVER_IN_TUNING):
-                return run(tuner, *args, **kwargs)
-        with replaced(tuner, "configs", [last]):
+    The tuner's cache is not used. Yields each kernel's count of configs, and the one that it took.
+    """
+    run, taken = Autotuner.run, dict[str, tuple[int, str]]()
+
+    def run_with(config: Any, count: int, tuner: Any, args: Any, kwargs: Any) -> Any:
+        settings = config.kwargs | {"num_warps": config.num_warps, "num_stages": config.num_stages}
+        taken[tuner.base_fn.__name__] = (
+            count,
+            ", ".join(f"{name}={value}" for name, value in settings.items()),
+        )
+        with replaced(tuner, "configs", [config]):
             return run(tuner, *args, **kwargs)
 
-    with replaced(Autotuner, "run", torch.compiler.disable(run_first)):
-        yield
+    def run_one(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        configs = list(tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)
+        *earlier, last = configs[index % len(configs) :] + configs[: index % len(configs)]
+        for config in earlier:
+            with suppress(*_PASSED_OVER_IN_TUNING):
+                return run_with(config, len(configs), tuner, args, kwargs)
+        return run_with(last, len(configs), tuner, args, kwargs)
+
+    with replaced(Autotuner, "run", torch.compiler.disable(run_one)):
+        yield taken
 
 
 @contextmanager

@@ -136,11 +136,13 @@ def rehearsing(bounds: Bounds, seconds: float = _SECONDS_FOR_A_KERNEL) -> Iterat
 
 
 @contextmanager
-def checking() -> Iterator[Bounds]:
+def checking(
+    config: int = 0,
+) -> Iterator[Bounds]:
     """Records each stray access once, and masks it off so that the call goes on. Nothing is autotuned."""
     bounds = Bounds()
     with ExitStack() as stack:
-        stack.enter_context(autotuning.first_config_only())
+        stack.enter_context(autotuning.one_config(config))
         if torch.cuda.is_available():
             stack.enter_context(rehearsing(bounds))
         _open_checks.append(bounds)

@@ -72,6 +72,18 @@ def miss_earlier_caches() -> None:
 
 
 @contextmanager
+def with_caches_of_its_own() -> Iterator[None]:
+    """They start empty, so what they give back is only what this block put there."""
+    compiler_config: Any = torch.compiler.config
+    with (
+        compiler_config.patch(cache_key_tag=f"normlab-{uuid.uuid4().hex}"),
+        torch._inductor.config.patch(fx_graph_cache=True),
+        torch._functorch.config.patch(enable_autograd_cache=True),
+    ):
+        yield
+
+
+@contextmanager
 def noting_graphs(note: Callable[[], None]) -> Iterator[None]:
     """Calls `note` for each graph that Dynamo hands to a backend."""
     hand_over = OutputGraph.call_user_compiler

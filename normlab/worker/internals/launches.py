@@ -19,6 +19,7 @@ from normlab.worker.internals.patching import replaced
 class Launches:
     names: list[str] = field(default_factory=list)
     scalars: dict[str, dict[str, str]] = field(default_factory=dict)
+    constants: set[int] = field(default_factory=set)
 
     _forward_count: int | None = None
 
@@ -44,6 +45,8 @@ def recording(on_direct_launch: Callable[[str], Any] = lambda kernel: None) -> I
         values = bind(kernel, args, kwargs)
         launches.names.append(kernel.fn.__name__)
         on_direct_launch(kernel.fn.__name__)
+        constants = (values[parameter.name] for parameter in kernel.params if parameter.is_constexpr)
+        launches.constants.update(each for each in constants if type(each) is int)
         launches.scalars[kernel.fn.__name__] = {
             parameter.name: parameter.annotation_type or mangle_type(values[parameter.name])
             for parameter in kernel.params

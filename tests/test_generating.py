@@ -1,0 +1,160 @@
+"""A check finds, from one ordinary example, the faults that need other sizes, values or configs."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import normlab
+from helpers import check_op, cli, kinds, target
+from normlab import Recipe, UsageError
+from normlab.ops.example.subject import Subject
+from normlab.ops.example.varying import is_noise
+
+pytestmark = pytest.mark.any_device
+GENERATED = "sizes,values,configs"
+
+
+def check(name, op="softmax", vary=GENERATED, **options):
+    return check_op("edges", name, op, modes="eager", backward=False, vary=vary, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "kind", "words"),
+    [
+        ("padding", "softmax", "special-case", "x.shape[0] = 1 and x.shape[1] = 1."),
+        ("masked", "softmax", "special-case", "It needs x with -inf"),
+        ("unguarded", "softmax", "special-case", "It needs x "),
+        ("tail", "softmax", "unwritten-memory", "x.shape[1] = 1."),
+        ("unmasked", "softmax", "out-of-bounds", "leaves its tensor"),
+        ("fixed_grid", "product", "unwritten-memory", "TILE=16"),
+    ],
+)
+def test_a_fault_is_found_and_shrunk_and_its_script_tells_it_from_the_fix(name, op, kind, words, run_script):
+    results = check(name, op)
+    assert set(kinds(results)) == {kind} and words in " ".join(each.summary for each in results.faults)
+    if kind != "out-of-bounds":  # such a script switches the interpreter on for good
+        with pytest.raises(AssertionError):
+            run_script(results.faults[-1].script)
+        run_script(results.faults[-1].script.replace(f"import {name} as", f"import {op} as"))
+
+
+@pytest.mark.parametrize(
+    "name", ["softmax", *(pytest.param(name, marks=pytest.mark.long) for name in ("product", "attention"))]
+)
+def test_a_sound_kernel_passes_and_the_report_says_what_was_tried(name):
+    results = check(name, name)
+    results.assert_ok()
+    assert " = 1, 2, 3, " in results.tried and "times 64" in results.tried and "Tried:" in repr(results)
+    assert ("3 autotune configs" in results.tried) == (name == "product")
+    assert any("The target refused" in gap for gap in results.gaps) == (name == "attention")
+
+
+def test_named_sizes_can_be_narrowed(run_script):
+    named = {"example": target("edges", "named_example"), "vary": "sizes"}
+    results = check("padding", sizes={"width": [64, 96]}, **named)
+    assert not results.faults and "width = 64, 96" in results.tried
+    (fault,) = check("padding", sizes={"width": [64, 100]}, **named).faults
+    assert "width = 100" in fault.summary
+    with pytest.raises(AssertionError):
+        run_script(fault.script)
+    with pytest.raises(UsageError, match="heads.*tokens"):
+        check("padding", sizes={"heads": [2]}, **named)
+
+
+def test_vary_and_effort(capsys):
+    code = [
+        word
+        for role in ("reference", "example")
+        for word in (f"--{role}", target("edges", f"softmax_{role}"))
+    ]
+    command = "check", target("edges", "padding"), *code, "--modes", "eager", "--forward-only"
+    assert cli(*command, "--vary", "none") == 0 and "not asked to vary sizes" in capsys.readouterr().out
+    assert (cli(*command, "--vary", "sizes"), cli(*command, "--vary", "shapes")) == (1, 2)
+    plain = {"reference": torch.sin, "example": (torch.randn(4, 8),), "modes": "eager", "vary": "sizes"}
+    counts = [len(normlab.check(torch.sin, **plain, effort=effort).probes) for effort in (1, 2)]
+    assert 1.5 * counts[0] < counts[1]
+
+
+def test_a_float_argument_is_varied():
+    def reference(x, eps):
+        return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+    options = {
+        "reference": reference,
+        "example": (torch.randn(4, 8), 1e-6),
+        "modes": "eager",
+        "vary": "values",
+    }
+    (fault,) = normlab.check(lambda x, eps: reference(x, 1e-6), **options).faults
+    assert "eps = " in fault.summary
+
+
+def test_a_failing_example_is_shrunk_too():
+    example = (torch.randn(6, 40),)
+    options = {"reference": lambda x: x.sum(-1), "example": example, "modes": "eager", "backward": False}
+    (fault,) = normlab.check(lambda x: x[:, :16].sum(-1), vary="sizes", **options).faults
+    assert "It needs x.shape[1] = 17, where x.shape[1] = 16 is right." in fault.summary
+
+
+def variations(reference, *example):
+    return Subject(reference, reference, example, 0, "cpu")._variations[0]
+
+
+def randn(*shapes):
+    return [torch.randn(shape) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("reference", "example", "sizes"),
+    [
+        (lambda a, b: a @ b, randn((8, 8), (8, 8)), {"a.shape[0]": 8, "a.shape[1]": 8, "b.shape[1]": 8}),
+        (lambda x, y: x * y, randn((8, 128), (8, 128)), {"x.shape[0]": 8, "x.shape[1]": 128}),
+        (lambda x, w: x * w, randn((16, 16), (16,)), {"x.shape[0]": 16, "x.shape[1]": 16}),
+        (lambda x, c: x[:, ::2] * c, randn((4, 32), (16,)), {"x.shape[0]": 4, "c.shape[0]": 16}),
+        (lambda x, n: F.layer_norm(x, [n]), [*randn((4, 24)), 24], {"x.shape[0]": 4, "x.shape[1]": 24}),
+        (
+            lambda x, axis: x.sum(axis),
+            [*randn((3, 4, 5)), 2],
+            {"x.shape[0]": 3, "x.shape[1]": 4, "x.shape[2]": 5},
+        ),
+        (lambda x: x.view(-1, 24) @ torch.ones(24), randn((1, 24)), {"x.shape[1]": 24}),
+    ],
+)
+def test_the_reference_shows_which_dimensions_move_together(reference, example, sizes):
+    assert variations(reference, *example).space().sizes == sizes
+
+
+def resized(found, **sizes):
+    names = {name.replace("_", ".shape[") + "]": size for name, size in sizes.items()}
+    return found.made(Recipe(sizes=tuple(names.items())))[0].tensors
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_tensor_stays_within_its_domain(seed):
+    def reference(x, labels, shares, table, mask):
+        return F.cross_entropy(x * mask + table + shares, labels)
+
+    torch.manual_seed(seed)
+    labels = torch.randint(40, (12,)).index_fill(0, torch.tensor(3), -100)
+    example = torch.randn(12, 40), labels, torch.rand(12, 40).softmax(-1), torch.randn(20).repeat(2)
+    found = variations(reference, *example, torch.ones(12, 40).tril())
+    rows, width = 1 + 7 * seed, 2 + 14 * seed
+    new = resized(found, x_0=rows, x_1=width)
+    assert new["x"].shape == (rows, width) and (width < 9 or is_noise(new["x"]))
+    assert all(label == -100 or 0 <= label < width for label in new["labels"].tolist())
+    assert torch.allclose(new["shares"].sum(-1), torch.ones(rows)) and new["shares"].min() >= 0
+    assert torch.equal(*new["table"].chunk(2)) and set(new["mask"].unique().tolist()) <= {0, 1}
+    assert {name for name, _ in found.space().changes} == {"x"}
+
+
+def test_offsets_end_at_the_new_size_and_written_indices_stay_distinct():
+    def segments(x, offsets):
+        return x.cumsum(0)[offsets[1:] - 1]
+
+    offsets = resized(variations(segments, torch.randn(30), torch.tensor([0, 7, 12, 30])), x_0=50)["offsets"]
+    assert (offsets[0], offsets[-1]) == (0, 50) and (offsets.diff() >= 0).all()
+    found = variations(
+        lambda x, at: torch.zeros(20).index_copy(0, at, x), torch.randn(5), torch.tensor([3, 19, 7, 0, 11])
+    )
+    assert len(resized(found, x_0=15)["at"].unique()) == 15
+    assert found.shaped(normlab.Case("f", input=Recipe(sizes=(("x.shape[0]", 30),)))) is None

@@ -33,6 +33,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+def pytest_runtest_teardown():
+    if HAS_GPU:
+        torch.cuda.empty_cache()  # the other test processes share the card
+
+
 @pytest.fixture(scope="session")
 def device():
     return "cuda" if HAS_GPU else "cpu"

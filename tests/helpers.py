@@ -15,6 +15,7 @@ from normlab.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 SMALL = "4,8,96"
+AS_GIVEN = {"vary": "layouts,calls"}  # for a test kernel that is only meant for its example
 with_block_pointers = pytest.mark.skipif(
     Version(triton.__version__) >= Version("3.9"), reason="Triton 3.9 has no block pointers"
 )
@@ -101,4 +102,4 @@ def environment(**changes):
 def check_op(file, name, op=None, **options):
     """With the reference and the example that stand beside it as OP_reference and OP_example."""
     code = {role: target(file, f"{op or name}_{role}") for role in ("reference", "example")}
-    return normlab.check(target(file, name), **code | options)
+    return normlab.check(target(file, name), **code | AS_GIVEN | options)

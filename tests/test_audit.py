@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import normlab
-from helpers import cli, target
+from helpers import AS_GIVEN, cli, target
 from normlab import UsageError, plots
 from targets import models
 
@@ -88,11 +88,11 @@ def test_memory_that_eager_leaves_unwritten_is_found():
 
 def test_check_takes_the_module_and_its_inputs_from_a_finding(run_script):
     (finding,) = audit("wrong_forward").faults
-    results = normlab.check(finding, modes="eager,dynamo")
+    results = normlab.check(finding, modes="eager,dynamo", **AS_GIVEN)
     assert [each.kind for each in results.faults] == ["miscompiled"] and results.call == "blocks.2.twice(x)"
     with pytest.raises(AssertionError, match="RMS error"):
         run_script(results.faults[0].script)
-    assert not normlab.check(finding, reference=lambda x: 2 * x, modes="eager").faults
+    assert not normlab.check(finding, reference=lambda x: 2 * x, modes="eager", **AS_GIVEN).faults
     assert normlab.check(finding, reference=lambda x: 3 * x, modes="eager").faults
 
 

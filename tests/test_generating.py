@@ -31,7 +31,10 @@ def check(name, op="softmax", vary=GENERATED, **options):
 )
 def test_a_fault_is_found_and_shrunk_and_its_script_tells_it_from_the_fix(name, op, kind, words, run_script):
     results = check(name, op)
-    assert set(kinds(results)) == {kind} and words in " ".join(each.summary for each in results.faults)
+    # On a GPU, a tuning call fills what its winner leaves out, so a later call differs as well.
+    assert set(kinds(results)) - {"unrepeatable"} == {kind} and words in " ".join(
+        each.summary for each in results.faults
+    )
     if kind != "out-of-bounds":  # such a script switches the interpreter on for good
         with pytest.raises(AssertionError):
             run_script(results.faults[-1].script)
@@ -96,6 +99,28 @@ def test_a_failing_example_is_shrunk_too():
     assert "It needs x.shape[1] = 17, where x.shape[1] = 16 is right." in fault.summary
 
 
+@pytest.mark.long
+def test_torchs_fused_ops_pass_where_their_results_cancel():
+    def attention(q, k, v):
+        return ((q.float() @ k.float().mT / q.shape[-1] ** 0.5).softmax(-1) @ v.float()).to(q.dtype)
+
+    def norm(x, weight):
+        return (
+            (x - x.mean(-1, keepdim=True)) * (x.var(-1, correction=0, keepdim=True) + 1e-5).rsqrt() * weight
+        )
+
+    torch.manual_seed(0)
+    options = {"modes": "eager", "vary": GENERATED}
+    qkv = tuple(2 * torch.randn(1, 2, 32, 32).bfloat16() for _ in range(3))
+    normlab.check(
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v), reference=attention, example=qkv, **options
+    ).assert_ok()
+    example = torch.randn(16, 96) + 500, torch.randn(96)
+    normlab.check(
+        lambda x, weight: F.layer_norm(x, weight.shape, weight), reference=norm, example=example, **options
+    ).assert_ok()
+
+
 def variations(reference, *example):
     return Subject(reference, reference, example, 0, "cpu")._variations[0]
 
@@ -109,6 +134,8 @@ def randn(*shapes):
     [
         (lambda a, b: a @ b, randn((8, 8), (8, 8)), {"a.shape[0]": 8, "a.shape[1]": 8, "b.shape[1]": 8}),
         (lambda x, y: x * y, randn((8, 128), (8, 128)), {"x.shape[0]": 8, "x.shape[1]": 128}),
+        (lambda x: x / 8, randn((4, 64)), {"x.shape[0]": 4}),
+        (lambda x: x / x.shape[1], randn((4, 64)), {"x.shape[0]": 4, "x.shape[1]": 64}),
         (lambda x, w: x * w, randn((16, 16), (16,)), {"x.shape[0]": 16, "x.shape[1]": 16}),
         (lambda x, c: x[:, ::2] * c, randn((4, 32), (16,)), {"x.shape[0]": 4, "c.shape[0]": 16}),
         (lambda x, n: F.layer_norm(x, [n]), [*randn((4, 24)), 24], {"x.shape[0]": 4, "x.shape[1]": 24}),

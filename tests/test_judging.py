@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 import normlab
-from helpers import cli, kinds
+from helpers import AS_GIVEN, cli, kinds
 from normlab import UsageError
 
 pytestmark = pytest.mark.any_device
@@ -22,7 +22,7 @@ X = torch.randn(16, 64, generator=torch.Generator().manual_seed(0))
 
 
 def check(kernel, reference, example=(X,), **options):
-    return normlab.check(kernel, reference=reference, example=example, modes="eager", **options)
+    return normlab.check(kernel, reference=reference, example=example, modes="eager", **AS_GIVEN | options)
 
 
 @dataclasses.dataclass(slots=True)

@@ -166,7 +166,8 @@ def doctor(*arguments, **changes):
 @pytest.mark.long
 def test_a_compile_that_raises_only_at_the_edge_of_a_graph_is_judged_as_in_a_model():
     cells = normlab.scan_versions("0.8.2", ops="fused_add_rms_norm").query("mode == 'replay'")
-    assert set(cells.outcome) == {"kernel dropped"} and set(cells["pass"]) == {"forward and backward"}
+    assert set(cells.outcome) == {"kernel dropped"} and set(cells["pass"]) == {"forward"}
+    assert cells.detail.str.contains("forward_kernel, _fused_add_rms_norm_backward_kernel").all()
     assert set(normlab.scan_versions("0.8.1", ops="geglu,cross_entropy").outcome) == {"correct"}
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import normlab
-from helpers import check_op, cli, kinds, target
+from helpers import AS_GIVEN, check_op, cli, kinds, target
 from normlab import UsageError, plots
 from normlab.studies.checking import chosen_cases
 
@@ -16,7 +16,7 @@ X = torch.randn(6, 16, generator=torch.Generator().manual_seed(0))
 
 
 def check(kernel, reference, example=(X,), modes="eager", **options):
-    return normlab.check(kernel, reference=reference, example=example, modes=modes, **options)
+    return normlab.check(kernel, reference=reference, example=example, modes=modes, **AS_GIVEN | options)
 
 
 def fails_until_fixed(finding, run_script, faulty, sound):

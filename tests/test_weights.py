@@ -8,7 +8,7 @@ from torch import nn
 
 import layernorm_specimens
 import normlab
-from helpers import cli, kinds, target
+from helpers import AS_GIVEN, cli, kinds, target
 from layernorm_specimens import weight_after_failure
 from normlab import IN_A_MODEL, Case
 from normlab.core import tested
@@ -25,7 +25,7 @@ def audit(name, modes="compiled", **options):
 
 def test_a_check_finds_it_although_the_failed_analysis_is_allowed(run_script):
     kernel = "layernorm_specimens.weight_after_failure:gain"
-    results = normlab.check(kernel, modes="compiled", allow="analysis-failed", **GAIN)
+    results = normlab.check(kernel, modes="compiled", allow="analysis-failed", **GAIN | AS_GIVEN)
     (finding,) = results.faults
     assert finding.kind == "weight-overwritten" and "W of scale_row (a parameter" in finding.summary
     assert ("seen in the values" in finding.summary) == (finding.seen_in == "values")

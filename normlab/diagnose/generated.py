@@ -1,9 +1,10 @@
 """Puts the engine to work on an example, and words what it finds."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from normlab.core.cases import SIXTEEN_BITS, Case, shape_text
-from normlab.core.errors import JobFailed, unknown
+from normlab.core.errors import JobFailed, NotApplicable, unknown
 from normlab.core.finding import Finding, Kind, listed, symptom
 from normlab.core.measurement import Measurement, Reason
 from normlab.core.variety import Space
@@ -31,14 +32,16 @@ def lab_for(trials: Trials) -> Lab:
     session, base = trials.session, trials.base
     is_asked = bool({"sizes", "values"} & set(trials.search.axes))
     is_varied = is_asked and bool(base.reference) and trials.profile.has_room_for_probes
-    space = session.remembered(Explore(base)) if is_varied else Space()
+    space = Space()
+    with suppress(JobFailed, NotApplicable):  # a reference can die of sizes that it does not check
+        space = session.remembered(Explore(base)) if is_varied else space
     for name in trials.search.sizes.keys() - space.sizes.keys():
         raise unknown("size", name, space.sizes)
 
     def shaped(case: Case) -> Case | None:
         try:
             return session.remembered(Vary(case)) if is_varied else case
-        except JobFailed:
+        except (JobFailed, NotApplicable):
             return None
 
     return Lab(
@@ -174,4 +177,12 @@ def generate(lab: Lab, dtypes: tuple[str, ...]) -> Generated:
     bugs = [each for each in lab.ran.values() if each.because(Reason.BUG)]
     findings += raising.raised_findings(bugs, raising.eager_kind)
     probes = [each for each in lab.ran.values() if each.ran and each.case != lab.base]
-    return Generated(findings, probes, _gaps(lab), _tried(lab))
+    doubtful = [] if findings else [each for each in probes if each.faulty]
+    gaps = [
+        f"No verdict was reached on {len(doubtful)} of the generated cases, such as {first.case}. "
+        "They were past a limit on one seed only, or by less than the example's own limit."
+        for first in doubtful[:1]
+    ]
+    return Generated(
+        findings, [each for each in probes if each not in doubtful], _gaps(lab) + gaps, _tried(lab)
+    )

@@ -49,7 +49,7 @@ def outcome_of(pair: Pair) -> Summary:
     swallowed = list(dict.fromkeys(f"{each.location}: {each.exception}" for each in failures))
     if dropped := dropped_launches(compiled, eager):
         kernels = dropped_kernels(compiled, eager)
-        passes = ("forward" if name in eager.evidence.forward_launches else "backward" for name in kernels)
+        passes = ["forward" if set(kernels) & set(eager.evidence.forward_launches) else "backward"]
         return summary(
             Outcome.DROPPED, "; ".join([", ".join(kernels), *swallowed]), passes, dropped[0].location
         )

@@ -40,6 +40,7 @@ def ground(lab: Lab) -> Case:
             smaller = lab.variant(case, {name: most}) if is_large else None
             if smaller and (smaller.elements > MOST_ELEMENTS or _runs(lab, smaller)):
                 case = smaller
+    lab.start = case
     return case
 
 

@@ -5,11 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from normlab.core.cases import Case
-from normlab.core.measurement import Measurement
+from normlab.core.measurement import Comparison, Measurement
 from normlab.core.variety import Search, Space
 
 CERTAINLY = 30  # this far past its limit, a failure is no accident of the seed
 OTHER_SEEDS = 2
+PEAK = 4  # a sound tensor's largest error, over its RMS error
+
+
+def _is_slight(row: Comparison, usual: Comparison | None) -> bool:
+    return bool(usual and row.max_abs and row.max_abs <= PEAK * (usual.limit_rms or 0))
 
 
 @dataclass
@@ -19,6 +24,7 @@ class Lab:
     base: Case  # the example as given
     space: Space
     search: Search = field(default_factory=Search)
+    start: Case | None = None  # the small case that the others come from
     ran: dict[Case, Measurement] = field(default_factory=dict)
 
     def sizes(self, case: Case) -> dict[str, int]:
@@ -39,12 +45,26 @@ class Lab:
     def passes(self, case: Case | None) -> bool:
         return any(each.is_right and each.having("ok") for each in self.run([case]))
 
+    def is_residue(self, failure: Measurement) -> bool:
+        """At a tiny size a result may cancel, and leave an error that the usual size would be allowed."""
+        usual, own = self.sizes(self.start or self.base), self.sizes(failure.case)
+        rows = {name: failure.tensors[name] for name in failure.faulty}
+        is_finite = all(row.verdict == "wrong" and not row.nan + row.inf for row in rows.values())
+        if own == usual or any(own[name] > usual[name] for name in own) or not is_finite:
+            return False
+        return any(
+            all(_is_slight(row, fuller.tensors.get(name)) for name, row in rows.items())
+            for fuller in self.run([self.variant(failure.case, usual)])
+        )
+
     def fails(self, case: Case | None) -> bool:
         """Among a hundred cases, one may pass its limit by chance. It would not do so on other values too."""
         for measurement in self.run([case]):
             worst = max((measurement.tensors[name].excess for name in measurement.faulty), default=None)
-            if worst is not None and worst <= CERTAINLY and not measurement.having("unwritten"):
+            if worst is None or self.is_residue(measurement):
+                return False
+            if worst <= CERTAINLY and not measurement.having("unwritten"):
                 seeds = range(measurement.case.seed + 1, measurement.case.seed + 1 + OTHER_SEEDS)
                 return any(self.measure([measurement.case.but(seed=seed)])[0].faulty for seed in seeds)
-            return worst is not None
+            return True
         return False

@@ -27,7 +27,9 @@ def search(lab: Lab, dtypes: Iterable[str]) -> list[Failure]:
         for each in measured:
             if each.evidence.strays:
                 failures.append(Failure(Shrunk(each.case, None), (each.case,)))
-        failing = [each for each in measured if each.faulty and not each.evidence.strays]
+        failing = [
+            each for each in measured if each.faulty and not (each.evidence.strays or lab.is_residue(each))
+        ]
         failing.sort(key=lambda each: -min(max(row.excess for row in each.tensors.values()), 1e3))
         if first := next((each for each in failing[:MOST_CONFIRMED] if lab.fails(each.case)), None):
             failures.append(Failure(shrink(lab, first.case), tuple(each.case for each in failing)))

@@ -87,11 +87,11 @@ class Jitter(TorchDispatchMode):
         return _scaled(tensor, self._size, self._offsets)
 
     def _is_exact(self, result: torch.Tensor, args: Any) -> torch.Tensor:
-        """A fraction that measured values give exactly, such as 63.5, is a tie that may go either way."""
+        """Measured values that give exactly 63.5, or cancel to 0, need not do so in another order."""
         fits = _fits(result, self._narrowest)
         if result.is_complex() or all(map(_holds_counts, filter(_is_wide, tensors_in(args)))):
             return fits
-        return fits.logical_and_(result == result.round())
+        return fits.logical_and_(result == result.round()).logical_and_(result != 0)
 
     def _by_log_sum(
         self, name: str, result: torch.Tensor, scores: torch.Tensor, dimension: int
@@ -182,6 +182,13 @@ class AsAKernel(TorchDispatchMode):
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         if name in PRODUCTS or name == "eq":  # backward finds a maximum by comparing it with saved values
             args = _mapped(self.shortened, args)
+        if name == "_softmax_backward_data" and args[0].dtype == torch.float32:
+            # Fused attention takes this sum from its 16-bit output, so it is off by a rounding of its terms.
+            gradient, shares, dimension = args[:3]
+            terms = gradient.square().mean().sqrt().nan_to_num(0.0, 0.0)
+            total = (gradient * shares).sum(dimension, keepdim=True)
+            terms = terms.copysign(total)
+            return shares * (gradient - (self.shortened(total + terms) - terms))
         is_drawn = self._offsets and not op.is_view and not op._schema.is_mutable and "empty" not in name
         wide_args = self._widening.widened(_mapped(torch.clone, args)) if is_drawn else ()
         result = op(*args, **kwargs)

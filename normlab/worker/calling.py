@@ -191,6 +191,7 @@ def _run(function: Callable[..., Any], op: Op, call: Call, hold_stream: Callable
         step.infer_with_the_same_parameters()
     if sequence == IN_A_MODEL:
         step.take_a_first_step()
+        call.launches.names.clear()  # or its backward would count as part of the next forward
     alone = nullcontext(lambda: None)
     with _between_other_calls(function, op) if sequence == OVERLAPPING else alone as run_next_layer:
         step.forward(inference_mode)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from normlab.core import blame
 from normlab.core.cases import Case, Recipe
@@ -103,7 +104,8 @@ class Subject:
     def _plain_results(self, example: Example) -> list[torch.Tensor]:
         given = example.tensors | self.state
         is_portable = all(tensor.device.type == "cpu" for tensor in given.values())
-        parts = self.call_reference(example, copies(given, device=self._device if is_portable else None))
+        with sdpa_kernel(SDPBackend.MATH):  # the fused ones do not check all their sizes
+            parts = self.call_reference(example, copies(given, device=self._device if is_portable else None))
         return [part for part in parts.values() if isinstance(part, torch.Tensor)]
 
     def variations(self, case: Case) -> Variations:

@@ -23,6 +23,7 @@ from normlab.ops.example.varying import is_noise, row_constraint, varied
 
 MOST_CHANGED_TENSORS = 3
 MOST_ELEMENTS = 2**28  # of a tensor that is made to ask the reference a question
+TELLING_SIZE = 17  # a smaller size, or its root, may equal a constant by chance
 ROWS_TO_MASK = 8  # that are tried in turn, since a label may point into the masked stretch
 _SCATTERS = ("index_put", "_index_put_impl", "index_copy", "scatter", "put")
 
@@ -34,6 +35,7 @@ class _Steps(TorchDispatchMode):
         super().__init__()
         self._is_guess = is_guess
         self.names: set[str] = set()
+        self.constants: set[float] = set()
         self.broadcasts: set[tuple[str, int, int]] = (
             set()
         )  # the step, its operand, and a dimension from the end
@@ -49,6 +51,11 @@ class _Steps(TorchDispatchMode):
         if (torch.Tag.pointwise in op.tags or name in ("expand", "copy")) and isinstance(
             result, torch.Tensor
         ):
+            self.constants |= {
+                round(each, 6)
+                for each in args
+                if type(each) in (int, float) and torch.Tag.pointwise in op.tags
+            }
             for place, operand in enumerate(tensors_in(args)):
                 sizes = enumerate(zip(operand.shape[::-1], result.shape[::-1], strict=False))
                 self.broadcasts |= {(name, place, at) for at, (own, full) in sizes if own < full}
@@ -103,7 +110,20 @@ class Variations:
         except Exception as error:
             raise_if_host(error)
             return None
-        return results if self.named or steps.broadcasts <= known else None
+        is_meant = self.named or (steps.broadcasts <= known and not self._keeps_an_old_size(example, steps))
+        return results if is_meant else None
+
+    def _keeps_an_old_size(self, example: Example, steps: _Steps) -> bool:
+        """A reference that divides by 8 for a width of 64, whatever the width, is not for other widths."""
+        shapes = ((each.shape, example.tensors[name].shape) for name, each in self.given.tensors.items())
+        left = {
+            old
+            for pair in shapes
+            for old, new in zip(*pair, strict=True)
+            if old != new and old >= TELLING_SIZE
+        }
+        kept = self._steps.constants & steps.constants - {round(each, 6) for each in self.numbers().values()}
+        return any(round(size**power, 6) in kept for size in left for power in (1, -1, 0.5, -0.5))
 
     @cached_property
     def _steps(self) -> _Steps:

@@ -180,7 +180,7 @@ def generate(lab: Lab, dtypes: tuple[str, ...]) -> Generated:
     doubtful = [] if findings else [each for each in probes if each.faulty]
     gaps = [
         f"No verdict was reached on {len(doubtful)} of the generated cases, such as {first.case}. "
-        "They were past a limit on one seed only, or by less than the example's own limit."
+        "They failed on one seed only, within the example's own limit, or only with torch's fused attention."
         for first in doubtful[:1]
     ]
     return Generated(

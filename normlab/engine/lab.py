@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from normlab.core.cases import Case
+from normlab.core.cases import PLAIN_ATTENTION, Case
 from normlab.core.measurement import Comparison, Measurement
 from normlab.core.variety import Search, Space
 
@@ -45,7 +45,15 @@ class Lab:
     def passes(self, case: Case | None) -> bool:
         return any(each.is_right and each.having("ok") for each in self.run([case]))
 
-    def is_residue(self, failure: Measurement) -> bool:
+    def is_let_off(self, failure: Measurement) -> bool:
+        return self._is_residue(failure) or self._is_torchs_own(failure)
+
+    def _is_torchs_own(self, failure: Measurement) -> bool:
+        """A target that calls torch's fused attention can do nothing about that op's faults."""
+        may_be = self.space.has_products and not failure.evidence.launches and failure.case != self.base
+        return may_be and self.measure([failure.case.but(steadied=PLAIN_ATTENTION)])[0].is_right
+
+    def _is_residue(self, failure: Measurement) -> bool:
         """At a tiny size a result may cancel, and leave an error that the usual size would be allowed."""
         usual, own = self.sizes(self.start or self.base), self.sizes(failure.case)
         rows = {name: failure.tensors[name] for name in failure.faulty}
@@ -61,7 +69,7 @@ class Lab:
         """Among a hundred cases, one may pass its limit by chance. It would not do so on other values too."""
         for measurement in self.run([case]):
             worst = max((measurement.tensors[name].excess for name in measurement.faulty), default=None)
-            if worst is None or self.is_residue(measurement):
+            if worst is None or self.is_let_off(measurement):
                 return False
             if worst <= CERTAINLY and not measurement.having("unwritten"):
                 seeds = range(measurement.case.seed + 1, measurement.case.seed + 1 + OTHER_SEEDS)

@@ -28,7 +28,7 @@ def search(lab: Lab, dtypes: Iterable[str]) -> list[Failure]:
             if each.evidence.strays:
                 failures.append(Failure(Shrunk(each.case, None), (each.case,)))
         failing = [
-            each for each in measured if each.faulty and not (each.evidence.strays or lab.is_residue(each))
+            each for each in measured if each.faulty and not (each.evidence.strays or lab.is_let_off(each))
         ]
         failing.sort(key=lambda each: -min(max(row.excess for row in each.tensors.values()), 1e3))
         if first := next((each for each in failing[:MOST_CONFIRMED] if lab.fails(each.case)), None):

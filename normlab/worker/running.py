@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from normlab.core.cases import IN_A_MODEL, OTHER_NUMBERS
 from normlab.core.cures import NO_CACHES
@@ -48,6 +49,8 @@ def run(op: Op, embedded: bool = False) -> Run:
             stack.enter_context(autotuning.enough_warps())
         if compiled and case.usage.sequence == OTHER_NUMBERS and case.usage.cure != NO_CACHES:
             stack.enter_context(with_caches_of_its_own())
+        if case.steadied:
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         checked = (
             stack.enter_context(bounds.checking(case.usage.config or 0))
             if case.usage.bounds_checked

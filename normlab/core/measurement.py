@@ -34,6 +34,7 @@ class Reason(StrEnum):
     NOT_A_TENSOR = "not a tensor"  # None, or another value, where the reference has something else
     TF32 = "tf32"  # ok only by TF32's standard
     FP8 = "fp8 accumulator"  # ok only by the standard of the hardware that adds up fp8 products
+    ROUNDED = "rounded"  # an fp32 result that has only 16 bits
     WEAK = "weak"  # within its limits, but those prove too little
     NO_LAUNCH = "no launch"  # right, but the target's Triton kernel never ran
 

@@ -38,6 +38,9 @@ def lab_for(trials: Trials) -> Lab:
     for name in trials.search.sizes.keys() - space.sizes.keys():
         raise unknown("size", name, space.sizes)
 
+    # A norm's sizes and values are among its probes.
+    axes = tuple(axis for axis in trials.search.axes if base.reference or axis == "configs")
+
     def shaped(case: Case) -> Case | None:
         try:
             return session.remembered(Vary(case)) if is_varied else case
@@ -49,7 +52,7 @@ def lab_for(trials: Trials) -> Lab:
         shaped,
         base,
         space,
-        trials.search,
+        replace(trials.search, axes=axes),
     )
 
 

@@ -89,6 +89,8 @@ def _admitted(cases: list[Case], trials: Trials) -> list[Case]:
 def _generated(findings: list[Finding], trials: Trials) -> Generated:
     """It may add to the first of `findings`. Cases that start from a wrong one would tell nothing."""
     lab = lab_for(trials)
+    if any(each.kind == "unrepeatable" for each in findings):
+        return Generated(gaps=["Its results do not repeat, so no cases were generated."])
     if not trials.run(trials.base).faulty:
         found = generate(lab, trials.dtypes)
         known = {(each.kind, each.location) for each in findings if each.location}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from normlab.core.measurement import Comparison
+from normlab.core.measurement import Comparison, Reason
 from normlab.judging.places import describe_places
 from normlab.judging.strength import unless_weak
 from normlab.judging.tensors import as_numbers, as_rows, chunks_of, dtype_name, pieces
@@ -70,4 +70,6 @@ def unless_rounded(
         return comparison
     detail = f"it is stored in {dtype_name(got.dtype)}, but has been rounded to {dtype_name(narrow)}"
     limit = (comparison.error_rms or 0) / 4
-    return replace(comparison, verdict="wrong", detail=detail, far_off=count, limit_rms=limit)
+    return replace(
+        comparison, verdict="wrong", detail=detail, reason=Reason.ROUNDED, far_off=count, limit_rms=limit
+    )

@@ -49,6 +49,8 @@ def _explanation(factor: Factor) -> Explanation:
 
 
 def _explain_usage(failure: Measurement, trials: Trials) -> Explanation | None:
+    if failure.faulty and failure.because(Reason.ROUNDED) == failure.faulty:
+        return None  # fp32 parameters only reveal it
     factor = deciding_factor(failure, usage_factors(failure.case), trials) if is_clear(failure) else None
     if factor is None:
         return None

@@ -26,7 +26,7 @@ test: lint
 	$(PYTEST) -n 2 --dist loadfile
 
 test-long: $(VENV)/.installed-dev
-	$(PYTEST) -n 2 --dist loadfile -m 'long and not sweep and not old_torch'
+	$(PYTEST) -n 2 --dist loadfile --part $(PART) -m 'long and not sweep and not old_torch'
 
 # Downloads torch 2.10.0 (about 4 GB) the first time.
 test-old-torch: $(VENV)/.installed-dev

@@ -24,7 +24,7 @@ if __name__ == "__main__":
             return tuple(torch.randn(rows, WIDTH, device=device) for _ in range(2))
 
         with measured() as used:
-            nl.check(gated, reference=gated, example=example, modes="eager").assert_ok()
+            nl.check(gated, reference=gated, example=example, modes="eager", vary="layouts,calls").assert_ok()
         print(
             f"{rows * WIDTH:,} elements: {used.seconds:.1f} s, {used.gigabytes:.2f} GB of host memory",
             flush=True,

@@ -16,16 +16,12 @@ if not HAS_GPU:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--part", metavar="K/N", default="0/1", help="run only one of N parts of the sweeps")
+    parser.addoption("--part", metavar="K/N", default="0/1", help="run only one of N parts of the tests")
 
 
 def pytest_collection_modifyitems(config, items):
     turn, parts = map(int, config.getoption("--part").split("/"))
-    items[:] = [
-        item
-        for item in items
-        if not item.get_closest_marker("sweep") or zlib.crc32(item.nodeid.encode()) % parts == turn % parts
-    ]
+    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % parts == turn % parts]
 
 
 def pytest_runtest_setup(item):

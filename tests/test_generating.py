@@ -22,8 +22,8 @@ def check(name, op="softmax", vary=GENERATED, **options):
     ("name", "op", "kind", "words"),
     [
         ("padding", "softmax", "special-case", "x.shape[0] = 1 and x.shape[1] = 1."),
-        ("masked", "softmax", "special-case", "It needs x with -inf"),
-        ("unguarded", "softmax", "special-case", "It needs x "),
+        pytest.param("masked", "softmax", "special-case", "It needs x with -inf", marks=pytest.mark.long),
+        pytest.param("unguarded", "softmax", "special-case", "It needs x ", marks=pytest.mark.sweep),
         ("tail", "softmax", "unwritten-memory", "x.shape[1] = 1."),
         ("unmasked", "softmax", "out-of-bounds", "leaves its tensor"),
         ("fixed_grid", "product", "unwritten-memory", "TILE=16"),

@@ -84,6 +84,7 @@ def exported(page):
     return download.value.path().read_text()
 
 
+@pytest.mark.long
 def test_in_jupyterlab_rename_the_kernel_fix_it_run_again_and_share(tmp_path, open_in_lab):
     source = (ROOT / "notebooks" / "06_your_kernel.ipynb").read_text()
     for default, quick in (

@@ -163,7 +163,7 @@ def doctor(*arguments, **changes):
         return " ".join(command.communicate()[0].split()), command.returncode
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 def test_a_compile_that_raises_only_at_the_edge_of_a_graph_is_judged_as_in_a_model():
     cells = normlab.scan_versions("0.8.2", ops="fused_add_rms_norm").query("mode == 'replay'")
     assert set(cells.outcome) == {"kernel dropped"} and set(cells["pass"]) == {"forward"}

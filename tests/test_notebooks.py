@@ -107,7 +107,7 @@ def test_the_notebooks_bear_targets_that_raise_repeat_or_do_not_compile(tmp_path
     assert " nan" not in reproduced + precision
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 def test_the_model_notebook_goes_from_nan_to_the_cast_and_a_workaround(tmp_path):
     assert cli("render", "--only", "07", "-p", "liger", "0.8.7", "--out", tmp_path) == 0
     told = conclusions(tmp_path, "07_your_model")

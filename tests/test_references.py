@@ -54,7 +54,12 @@ def test_a_fault_gets_its_kind_and_a_script(name, op, kind, words, run_script):
 
 
 @pytest.mark.parametrize(
-    "name", ["groups", "half", "keep", "gated", pytest.param("residual", marks=pytest.mark.long)]
+    "name",
+    [
+        "half",
+        "keep",
+        *(pytest.param(name, marks=pytest.mark.sweep) for name in ("groups", "gated", "residual")),
+    ],
 )
 def test_a_sound_kernel_passes_eager_and_compiled(name):
     results = check_op("ops", name, modes="eager,compiled", backward=name != "half")
@@ -288,6 +293,7 @@ def test_what_is_no_norm_is_told_to_give_a_reference(kernel):
         normlab.check(kernel, shape="8,64", modes="eager")
 
 
+@pytest.mark.long
 def test_the_command_saves_data_that_plots_and_diff_can_use(tmp_path, capsys):
     code = [
         word for role in ("reference", "example") for word in (f"--{role}", target("ops", f"residual_{role}"))

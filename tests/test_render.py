@@ -37,6 +37,7 @@ def batch_of(tmp_path, text):
     return [tmp_path / "batch.yaml", "--out", tmp_path / "results" / "here"]
 
 
+@pytest.mark.long
 def test_each_failure_is_marked_and_the_others_still_run(tmp_path):
     endings = {
         "raises": ("raise ValueError('<b>no</b>')", "ValueError: &lt;b&gt;no"),

@@ -123,7 +123,7 @@ def test_liger_0_5_3_counts_its_padding(tmp_path):
     )
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 def test_liger_0_6_5_keeps_its_statistics_in_16_bits():
     old, new = normlab.judge(
         normlab.cases("liger==0.6.5,liger==0.8.7", "eager", "fp16", "32,768", [Recipe(mean=100)])

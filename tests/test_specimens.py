@@ -46,6 +46,7 @@ def test_a_specimen_gets_its_kind_and_a_script_that_tells_it_from_the_sound_one(
     )
 
 
+@pytest.mark.long
 def test_a_script_needs_no_help_from_normlab(tmp_path):
     (tmp_path / "script.py").write_text(check("padding-in-variance", "fp32").faults[0].script)
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
@@ -62,11 +63,12 @@ def test_a_note_is_no_fault(kind):
     assert not results.faults and (kind in [finding.kind for finding in results.findings]) == expected
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 def test_the_sound_one_is_quiet():
     assert {finding.kind for finding in check("sound").findings} <= {"rounding"}
 
 
+@pytest.mark.sweep
 def test_the_location_is_the_line_of_the_cast():
     file, line = check("kernel-dropped", "fp32").faults[0].location.split(":")
     assert file == "layernorm_specimens/kernel_dropped.py"

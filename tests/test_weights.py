@@ -23,6 +23,7 @@ def audit(name, modes="compiled", **options):
     return normlab.audit(target("models", name), modes=modes, **options)
 
 
+@pytest.mark.long
 def test_a_check_finds_it_although_the_failed_analysis_is_allowed(run_script):
     kernel = "layernorm_specimens.weight_after_failure:gain"
     results = normlab.check(kernel, modes="compiled", allow="analysis-failed", **GAIN | AS_GIVEN)

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import normlab as nl
-from normlab.show.records import hardware
+from normlab.report.records import hardware
 
 HERE = Path(__file__).parent
 PLAIN = """

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import normlab as nl
 from footprint import measured
-from normlab.show.records import hardware
+from normlab.report.records import hardware
 
 WIDTH, ROWS = 1000, (10, 100, 1000)
 

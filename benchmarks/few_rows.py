@@ -3,7 +3,7 @@
 import pandas as pd
 
 import normlab as nl
-from normlab.show.records import hardware
+from normlab.report.records import hardware
 
 ROWS, WIDTHS = (1, 512, 4096), (768, 4096, 16384)
 

@@ -1,18 +1,35 @@
-"""The ops of mutants.py: how each is called, its reference, and the example that its author might write.
+"""The ops of mutants.py: where each is, how it is called, its reference, and its inputs."""
 
-`module` is the op's file in liger_kernel/ops, or a mutant of it.
-"""
-
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 EPS = 1e-6
+BF16, FP32 = torch.bfloat16, torch.float32
 
 
-def normal(device: Any, *shapes: tuple[int, ...]) -> tuple[torch.Tensor, ...]:
-    return tuple(torch.randn(shape, device=device, requires_grad=True) for shape in shapes)
+@dataclass(frozen=True)
+class Op:
+    file: str
+    call: Callable[..., Any]  # it gets the file's names, or a mutant's, and then the inputs
+    reference: Callable[..., Any]
+    make: Callable[[Any, int, int], Any]  # the inputs, for a device, a row count and a width
+    example: Callable[..., Any] | None = None  # if not 8 rows of 128, as an author might write
+
+
+def normal(device: Any, dtype: torch.dtype, *shapes: tuple[int, ...]) -> tuple[torch.Tensor, ...]:
+    return tuple(torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes)
+
+
+def matrices(dtype: torch.dtype, count: int, vectors: int = 0) -> Any:
+    return lambda device, rows, width: normal(device, dtype, *[(rows, width)] * count, *[(width,)] * vectors)
+
+
+def constants(dtype: torch.dtype, shape: Callable[[int, int], tuple[int, ...]]) -> Any:
+    return lambda device, rows, width: (torch.randn(shape(rows, width)).to(device, dtype),)
 
 
 def rms(x: Any, weight: Any) -> Any:
@@ -32,64 +49,97 @@ def rope_example(
 ) -> Any:
     """The sizes are named, since the reference would also take q and k of different batches."""
     angles = torch.randn(1, tokens, half, device=device).repeat(1, 1, 2)
-    q, k = normal(device, (batch, heads, tokens, 2 * half), (batch, shared, tokens, 2 * half))
+    q, k = normal(device, FP32, (batch, heads, tokens, 2 * half), (batch, shared, tokens, 2 * half))
     return q, k, angles.cos(), angles.sin()
 
 
-def distributions(device: Any) -> Any:
-    scores = torch.randn(2, 8, 128, device=device)
+def distributions(device: Any, rows: int, width: int) -> Any:
+    scores = torch.randn(2, rows, width, device=device)
     return scores[0].log_softmax(-1).requires_grad_(), scores[1].softmax(-1)
-
-
-def rows(count: int, vectors: int = 0) -> Any:
-    return lambda device: normal(device, *[(8, 128)] * count, *[(128,)] * vectors)
 
 
 def gated(activation: Any) -> Any:
     return lambda a, b: (activation(a.float()) * b).to(a.dtype)
 
 
-OPS: dict[str, tuple[Any, Any, Any]] = {
-    "swiglu": (lambda module, *given: module.LigerSiLUMulFunction.apply(*given), gated(F.silu), rows(2)),
-    "geglu": (
-        lambda module, *given: module.LigerGELUMulFunction.apply(*given),
+def liger(name: str, *rest: Any) -> dict[str, Op]:
+    return {name: Op(f"liger_kernel/ops/{name}.py", *rest)}
+
+
+OPS = {
+    **liger(
+        "swiglu", lambda own, *given: own.LigerSiLUMulFunction.apply(*given), gated(F.silu), matrices(BF16, 2)
+    ),
+    **liger(
+        "geglu",
+        lambda own, *given: own.LigerGELUMulFunction.apply(*given),
         gated(torch.nn.GELU("tanh")),
-        rows(2),
+        matrices(FP32, 2),
     ),
-    "rms_norm": (
-        lambda module, x, weight: module.LigerRMSNormFunction.apply(x, weight, EPS, 0.0, "gemma", False),
+    **liger(
+        "rms_norm",
+        lambda own, x, weight: own.LigerRMSNormFunction.apply(x, weight, EPS, 0.0, "gemma", False),
         rms,
-        rows(1, 1),
+        matrices(BF16, 1, 1),
     ),
-    "fused_add_rms_norm": (
-        lambda module, *given: module.LigerFusedAddRMSNormFunction.apply(*given, EPS, 0.0, "gemma", False),
+    **liger(
+        "fused_add_rms_norm",
+        lambda own, *given: own.LigerFusedAddRMSNormFunction.apply(*given, EPS, 0.0, "gemma", False),
         lambda x, skip, weight: (rms(x + skip, weight), x + skip),
-        rows(2, 1),
+        matrices(FP32, 2, 1),
     ),
-    "layer_norm": (
-        lambda module, *given: module.LigerLayerNormFunction.apply(*given, EPS),
+    **liger(
+        "layer_norm",
+        lambda own, *given: own.LigerLayerNormFunction.apply(*given, EPS),
         lambda x, weight, bias: F.layer_norm(x.float(), weight.shape, weight.float(), bias.float(), EPS).to(
             x.dtype
         ),
-        rows(1, 2),
+        matrices(BF16, 1, 2),
     ),
-    "group_norm": (
-        lambda module, x, weight, bias: module.LigerGroupNormFunction.apply(
-            x, weight, bias, len(weight), 2, EPS
-        ),
+    **liger(
+        "group_norm",
+        lambda own, x, weight, bias: own.LigerGroupNormFunction.apply(x, weight, bias, len(weight), 2, EPS),
         lambda x, weight, bias: F.group_norm(x.float(), 2, weight.float(), bias.float(), EPS).to(x.dtype),
-        lambda device: normal(device, (2, 4, 64), (4,), (4,)),
+        lambda device, rows, width: normal(device, FP32, (rows, 4, width), (4,), (4,)),
     ),
-    "softmax": (lambda module, x: module.LigerSoftmaxFunction.apply(x), lambda x: x.softmax(-1), rows(1)),
-    "rope": (lambda module, *given: module.LigerRopeFunction.apply(*given), rotated, rope_example),
-    "cross_entropy": (
-        lambda module, logits, labels: module.LigerCrossEntropyFunction.apply(logits, labels, None)[0],
+    **liger(
+        "softmax",
+        lambda own, x: own.LigerSoftmaxFunction.apply(x),
+        lambda x: x.softmax(-1),
+        matrices(FP32, 1),
+    ),
+    **liger(
+        "rope",
+        lambda own, *given: own.LigerRopeFunction.apply(*given),
+        rotated,
+        lambda device, rows, width: rope_example(device, 2, 3, 2, rows % 12, width // 2 % 100),
+        rope_example,
+    ),
+    **liger(
+        "cross_entropy",
+        lambda own, logits, labels: own.LigerCrossEntropyFunction.apply(logits, labels, None)[0],
         lambda logits, labels: F.cross_entropy(logits, labels),
-        lambda device: (*normal(device, (8, 128)), torch.randint(128, (8,), device=device)),
+        lambda device, rows, width: (
+            *normal(device, FP32, (rows, width)),
+            torch.randint(width, (rows,)).to(device),
+        ),
     ),
-    "kl_div": (
-        lambda module, guess, true: module.LigerKLDivLossFunction.apply(guess, true, "batchmean"),
+    **liger(
+        "kl_div",
+        lambda own, guess, true: own.LigerKLDivLossFunction.apply(guess, true, "batchmean"),
         lambda guess, true: F.kl_div(guess, true, reduction="batchmean"),
         distributions,
+    ),
+    "logsumexp": Op(
+        "fla/ops/utils/logsumexp.py",
+        lambda own, x: own.logsumexp_fwd(x),
+        lambda x: x.float().logsumexp(-1),
+        constants(BF16, lambda rows, width: (rows, width)),
+    ),
+    "cumsum": Op(
+        "fla/ops/utils/cumsum.py",
+        lambda own, x: own.chunk_global_cumsum_scalar(x),
+        lambda x: x.float().cumsum(1),
+        constants(BF16, lambda rows, width: (2, width, rows)),
     ),
 }

@@ -4,7 +4,7 @@ import pandas as pd
 
 import normlab as nl
 from footprint import measured
-from normlab.show.records import hardware
+from normlab.report.records import hardware
 
 WIDTH = 4096
 # A GPU ends at 2^30 elements. The interpreter is far slower, so a CPU stops sooner.

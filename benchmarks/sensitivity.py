@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import normlab as nl
 from normlab.params.live import target_of
-from normlab.show.records import hardware
+from normlab.report.records import hardware
 
 ROWS, WIDTH, STEP = 64, 256, 2**0.5
 OPS: dict[str, Callable[..., torch.Tensor]] = {

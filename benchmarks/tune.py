@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 import triton_layernorm
-from normlab.ops.norm import timing
+from normlab.subjects.norm import timing
 from tilings import backward_tilings, forward_tilings, prefetching_tilings
 from triton_layernorm import plans
 from triton_layernorm.functional import forget_plans

@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from normlab.core.cases import IN_A_MODEL, Case, Recipe
     from normlab.core.errors import UsageError
-    from normlab.ops.norm.capture import capture
     from normlab.params.notebook import defined
     from normlab.params.parameters import cases, parameters
-    from normlab.publish.data import load
-    from normlab.publish.report import Report
-    from normlab.show.display import code, table
-    from normlab.show.release_sentences import affected_releases
-    from normlab.show.results import Results
-    from normlab.show.tables import program_diff
+    from normlab.report.display import code, table
+    from normlab.report.release_sentences import affected_releases
+    from normlab.report.results import Results
+    from normlab.report.tables import program_diff
     from normlab.studies.auditing import audit, layer_errors
     from normlab.studies.checking import check
     from normlab.studies.elements import worst_elements
     from normlab.studies.judging import captured, differences, environment, judge, tensors, train
     from normlab.studies.speed import implementations, time_calls, time_kernels
     from normlab.studies.versions import reproducers, scan_versions, use_liger
+    from normlab.subjects.norm.capture import capture
+    from normlab.workbook.data import load
+    from normlab.workbook.report import Report
 
 __all__ = [
     "IN_A_MODEL",

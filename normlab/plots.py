@@ -1,8 +1,8 @@
 """Figures. Each function gives a Picture, whose `.figure` is the matplotlib figure."""
 
-from normlab.show.error_plots import error_map, error_ratios, histograms
-from normlab.show.release_plot import version_map
-from normlab.show.study_plots import call_cost, errors_by_depth, loss_curves, share_of_ceiling
+from normlab.report.error_plots import error_map, error_ratios, histograms
+from normlab.report.release_plot import version_map
+from normlab.report.study_plots import call_cost, errors_by_depth, loss_curves, share_of_ceiling
 
 __all__ = [
     "call_cost",

@@ -1,6 +1,6 @@
 """Results as sentences, for a notebook's answer and conclusions."""
 
-from normlab.show.cause_sentences import (
+from normlab.report.cause_sentences import (
     both_faults,
     first_stage,
     lost_weight,
@@ -12,8 +12,8 @@ from normlab.show.cause_sentences import (
     swallowed_error,
     training,
 )
-from normlab.show.release_sentences import map_advice, map_answer
-from normlab.show.sentences import (
+from normlab.report.release_sentences import map_advice, map_answer
+from normlab.report.sentences import (
     compiling,
     outcome,
     output_statistics,
@@ -22,7 +22,7 @@ from normlab.show.sentences import (
     specimens,
     verdicts,
 )
-from normlab.show.speed_sentences import call_cost, speed
+from normlab.report.speed_sentences import call_cost, speed
 
 __all__ = [
     "both_faults",

@@ -6,13 +6,14 @@ import zlib
 
 import pytest
 import torch
+from triton.runtime import Autotuner
 
-from normlab.worker.internals import emulation
+from normlab.emulation import driver
 
 os.environ.setdefault("NORMLAB_WORKERS", "1")  # the test processes already fill the cores
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
-    emulation.enable()
+    driver.enable()
 
 
 def pytest_addoption(parser):
@@ -43,12 +44,13 @@ def device():
 def run_script(tmp_path, monkeypatch):
     """In this process, to save importing torch for each. What a script switches on is put back."""
     monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(Autotuner, "prune_configs", Autotuner.prune_configs)
     monkeypatch.setattr(logging.getLogger("torch._dynamo"), "filters", [])
 
     def run(source):
         torch.compiler.reset()
         (tmp_path / "script.py").write_text(source)
-        runpy.run_path(str(tmp_path / "script.py"))
+        runpy.run_path(str(tmp_path / "script.py"), run_name="__main__")
 
     caches_were_off = torch._inductor.config.force_disable_caches
     yield run

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 
 from normlab import Case
 from normlab.core.cases import Usage
-from normlab.ops.example.op import ExampleOp
-from normlab.ops.example.results import result_tensors
-from normlab.ops.example.subject import Subject
-from normlab.ops.operands import copies
+from normlab.subjects.example.op import ExampleOp
+from normlab.subjects.example.results import result_tensors
+from normlab.subjects.example.subject import Subject
+from normlab.subjects.operands import copies
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _numbers = itertools.count()

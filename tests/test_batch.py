@@ -1,7 +1,7 @@
 import pytest
 
 from normlab import UsageError
-from normlab.publish.batch import overridden, own_notebooks, read_batch, selected
+from normlab.workbook.batch import overridden, own_notebooks, read_batch, selected
 
 BATCH = """\
 # a comment

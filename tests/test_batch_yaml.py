@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from helpers import write_notebook
 from normlab import UsageError
-from normlab.publish.batch import overridden, read_batch
+from normlab.workbook.batch import overridden, read_batch
 
 BOMB = "[&a0 [x, x, x]" + "".join(f", &a{n + 1} [*a{n}, *a{n}, *a{n}]" for n in range(30)) + "]"
 MERGE_BOMB = "[&a0 {}" + "".join(f", &a{n + 1} {{<<: [*a{n}, *a{n}]}}" for n in range(40)) + "]"

@@ -1,12 +1,9 @@
 """Loads and stores that leave their tensor, and unusual ones that do not."""
 
-import subprocess
-import sys
 from collections import namedtuple
 from contextlib import contextmanager
 from pathlib import Path
 
-import jinja2
 import pytest
 import torch
 import triton
@@ -14,7 +11,8 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from helpers import with_block_pointers
-from normlab.worker.internals import bounds
+from normlab.core.tracing import What
+from normlab.emulation.checking import Trace, rehearsing, tracing
 
 pytestmark = pytest.mark.any_device
 on_cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="it is about the CPU emulation")
@@ -22,14 +20,14 @@ on_cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="it is about 
 
 @contextmanager
 def _on_copies(**options):
-    found = bounds.Bounds()
-    with bounds.rehearsing(found, **options):
+    found = Trace()
+    with rehearsing(found, **options):
         yield found
 
 
-@pytest.fixture(params=[bounds.checking, _on_copies])
+@pytest.fixture(params=[lambda: tracing(Trace()), _on_copies], ids=["in place", "on copies"])
 def checking(request):
-    """The second is what `checking` does on a GPU."""
+    """The second is what `tracing` does on a GPU."""
     return request.param
 
 
@@ -52,11 +50,11 @@ def test_a_stray_is_reported_once_at_its_line_and_the_call_goes_on(device, check
     shifts = (shift, 0) if access == "load" else (0, shift)
     with checking() as found:
         _shifted_copy[(3,)](x, y, *shifts, 96)
-    (stray,) = found.strays
-    assert (stray.kernel, stray.access, found.unchecked) == ("_shifted_copy", access, [])
-    file, line = stray.location.split(":")
-    assert file.endswith("test_bounds.py") and f"tl.{access}(" in stray.source_line
-    assert Path(__file__).read_text().splitlines()[int(line) - 1].strip() == stray.source_line
+    (stray,) = found.noted(What.STRAY)
+    assert (stray.kernel, stray.fact("access"), found.unchecked) == ("_shifted_copy", access, [])
+    file, line = stray.place.location.split(":")
+    assert file.endswith("test_bounds.py") and f"tl.{access}(" in stray.place.code
+    assert Path(__file__).read_text().splitlines()[int(line) - 1].strip() == stray.place.code
     assert y[1:-1].eq(abs(shift) == 1).all()
 
 
@@ -65,7 +63,7 @@ def test_a_stray_into_another_argument_is_caught_and_does_no_harm(device, checki
     x[0] = 5
     with checking() as found:
         _shifted_copy[(1,)](x, y, 0, (x.data_ptr() - y.data_ptr()) // 4 + 1, 8)
-    assert [stray.access for stray in found.strays] == ["store"] and x[1] == 1
+    assert [stray.fact("access") for stray in found.noted(What.STRAY)] == ["store"] and x[1] == 1
 
 
 @triton.jit
@@ -83,7 +81,7 @@ def test_atomics_and_block_pointers_are_checked(device, checking):
     x = torch.zeros(12, dtype=torch.int32, device=device)
     with checking() as found:
         _overreach[(1,)](x)
-    assert [stray.access for stray in found.strays] == ["store", "store", "store", "load"]
+    assert [stray.fact("access") for stray in found.noted(What.STRAY)] == ["store", "store", "store", "load"]
     assert x.eq(1).all()
 
 
@@ -100,7 +98,7 @@ def test_tuples_descriptors_selected_pointers_and_views_are_no_strays(device, ch
         _interleave[(1,)](
             namedtuple("Pair", "even odd")(even[4:], odd[4:]), TensorDescriptor.from_tensor(out, [16])
         )
-    assert found == bounds.Bounds() and out.tolist() == [0, 1] * 6
+    assert not found.events and not found.unchecked and out.tolist() == [0, 1] * 6
 
 
 @triton.jit
@@ -112,7 +110,9 @@ def test_a_pointer_table_runs_and_is_said_to_be_unchecked(device, checking):
     tensors = [torch.zeros(4, device=device) for _ in range(2)]
     with checking() as found:
         _fill_each[(2,)](torch.tensor([tensor.data_ptr() for tensor in tensors], device=device))
-    assert not found.strays and "_fill_each" in found.unchecked[0] and torch.cat(tensors).eq(3).all()
+    assert (
+        not found.noted(What.STRAY) and "_fill_each" in found.unchecked[0] and torch.cat(tensors).eq(3).all()
+    )
 
 
 @triton.jit
@@ -124,14 +124,14 @@ def test_a_long_launch_is_sampled_from_both_ends(device):
     x = torch.zeros(10**6, device=device)
     with _on_copies(seconds=0.5) as found:
         _clear_own_element[(10**6 + 1,)](x)
-    assert found.strays and "only some of its programs" in found.unchecked[0]
+    assert found.noted(What.STRAY) and "only some of its programs" in found.unchecked[0]
 
 
 @pytest.mark.gpu
 def test_a_launch_that_skips_triton_is_said_to_be_unchecked():
     x = torch.zeros(96, device="cuda")
     built = _clear_own_element[(1,)](x)
-    with bounds.checking() as found:
+    with tracing(Trace()) as found:
         built[(1, 1, 1)](x)
     assert "_clear_own_element" in found.unchecked[0]
 
@@ -147,28 +147,30 @@ def test_unwatched_a_near_load_reads_nan_and_other_strays_are_illegal():
         _shifted_copy[(1,)](x, y, 0, 2, 96)
 
 
-_SCRIPT = """
-import triton
-import triton.language as tl
-
 @triton.jit
-def copy(X, Y, read, written):
-    lanes = tl.arange(0, 128)
-    tl.store(Y + lanes, tl.load(X + lanes, lanes < read), lanes < written)
+def _total(X, Out, Lock, HOW: tl.constexpr):
+    row = tl.load(X + tl.program_id(0))
+    if HOW == "atomic":
+        tl.atomic_add(Out, row)
+    elif HOW == "same value":
+        tl.store(Out, tl.load(X))
+    elif HOW == "last wins":
+        tl.store(Out, row)
+    elif HOW == "unused":
+        tl.store(X + tl.program_id(0), tl.where(row > 0, 2 * row, tl.load(X)))
+    elif HOW == "lock":
+        while tl.atomic_cas(Lock, 0, 1) == 1:
+            pass
+        tl.store(Out, tl.load(Out) + row)
+        tl.atomic_xchg(Lock, 0)
+    else:
+        tl.store(Out, tl.load(Out) + row)
 
-for counts in ((96, 96), (97, 96), (96, 97)):
-    try:
-        copy[(1,)](torch.ones(100)[4:], torch.ones(96), *counts)
-        print("passed")
-    except Exception as error:
-        print(error)
-"""
 
-
-def test_a_script_can_check_bounds_without_normlab(tmp_path):
-    template = Path(bounds.__file__).parents[2] / "diagnose" / "templates" / "bounds.py.j2"
-    preamble = "import os\nos.environ['TRITON_INTERPRET'] = '1'\n"
-    script = tmp_path / "script.py"
-    script.write_text(preamble + jinja2.Template(template.read_text()).render() + _SCRIPT)
-    sound, load, store = subprocess.check_output([sys.executable, script], text=True).splitlines()
-    assert sound == "passed" and "out-of-bounds load" in load and "out-of-bounds store" in store
+@pytest.mark.parametrize("how", ["atomic", "same value", "unused", "lock", "last wins", "plain sum"])
+def test_a_race_is_one_whose_order_changes_the_result(device, checking, how):
+    x, out = torch.arange(1.0, 5.0, device=device), torch.zeros(1, device=device)
+    with checking() as found:
+        _total[(4,)](x, out, torch.zeros(1, dtype=torch.int32, device=device), how)
+    races = found.noted(What.RACE)
+    assert ["Out" in each.place.code for each in races] == [True] * (how in ("last wins", "plain sum"))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import normlab
 from helpers import ROOT, cli, one_line
 from normlab import UsageError
-from normlab.publish.diff import changes
+from normlab.workbook.diff import changes
 
 RELEASED = ROOT / "tests" / "released" / "2e13ef5" / "results"
 SAMPLE = RELEASED / "01_reproduce.json"

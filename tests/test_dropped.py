@@ -12,10 +12,10 @@ import triton.language as tl
 import normlab
 from helpers import target
 from normlab import Case
-from normlab.diagnose.compiling import compiler_findings
-from normlab.diagnose.investigation import pairs_of
+from normlab.engine.compiled import pairs_of
+from normlab.hooks import compiler, replay
+from normlab.report.notes import compiler_findings
 from normlab.session.session import shared_session
-from normlab.worker.internals import compiler, replay
 from targets import dropping
 
 pytestmark = pytest.mark.any_device
@@ -58,7 +58,7 @@ def findings_for(name, mode, **options):
     session = shared_session()
     case = Case(target("dropping", name), mode, "fp32", (8, 16), **{"backward": False} | options)
     measurement = session.measure(case)
-    findings = compiler_findings(pairs_of(session, [measurement]))
+    findings = compiler_findings(pairs_of(session.measure, [measurement]))
     return [finding for finding in findings if finding.kind in ("kernel-dropped", "analysis-failed")]
 
 

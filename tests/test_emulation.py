@@ -14,8 +14,8 @@ from triton.language.extra.cuda.libdevice import erf
 import normlab
 from helpers import with_block_pointers
 from normlab.core.errors import CannotEmulate
+from normlab.hooks import autotuning, precision
 from normlab.worker import memory
-from normlab.worker.internals import autotuning, precision
 
 pytestmark = pytest.mark.any_device
 on_cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="it is about the CPU emulation")
@@ -430,8 +430,8 @@ def test_a_build_of_torch_without_cuda_can_compile_a_product():
     script = """
 import torch
 vars(torch._C).pop("_cuda_getDevice", None)
-from normlab.worker.internals import emulation
-emulation.enable()
+from normlab.emulation import driver
+driver.enable()
 torch.compile(torch.nn.Linear(8, 8).bfloat16())(torch.randn(4, 8).bfloat16())
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -23,8 +23,8 @@ from helpers import (
     wait_until,
     write_notebook,
 )
-from normlab.publish.folder import Folder
-from normlab.show.progress import progress, steps
+from normlab.report.progress import progress, steps
+from normlab.workbook.folder import Folder
 
 HANGING = """\
 import os, subprocess, time
@@ -163,7 +163,7 @@ def test_a_bar_shows_on_a_terminal_and_not_in_a_log(tmp_path, monkeypatch):
 
 @pytest.mark.long
 def test_no_bar_reaches_the_log_of_render_or_a_notebook_run_by_papermill(tmp_path):
-    work = "from normlab.show.progress import progress\nlist(progress(range(3), 'cells', delay=0))"
+    work = "from normlab.report.progress import progress\nlist(progress(range(3), 'cells', delay=0))"
     notebook = write_notebook(tmp_path / "a.ipynb", work, WRITE_DATA)
     with start("render", notebook, "--out", tmp_path / "out") as render:
         log = render.stdout.buffer.read()
@@ -175,7 +175,7 @@ def test_no_bar_reaches_the_log_of_render_or_a_notebook_run_by_papermill(tmp_pat
 
 @pytest.mark.long
 def test_a_bar_shows_in_a_notebook_that_a_person_runs():
-    work = "from normlab.show.progress import progress\nlist(progress(range(3), 'cells', delay=0))"
+    work = "from normlab.report.progress import progress\nlist(progress(range(3), 'cells', delay=0))"
     messages = []
     with run_kernel() as client:
         client.execute_interactive(work, allow_stdin=True, output_hook=messages.append, timeout=60)

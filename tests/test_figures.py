@@ -11,9 +11,9 @@ from normlab.core.cases import DTYPES
 from normlab.judging import tensors
 from normlab.judging.tally import DEFAULT_ATOL, DEFAULT_RTOL
 from normlab.judging.tensors import checksum, spacing, torch_dtype
-from normlab.ops.norm.binding import bind
-from normlab.ops.norm.op import NormOp
-from normlab.ops.operands import copies, laid_out, layouts_for
+from normlab.subjects.norm.binding import bind
+from normlab.subjects.norm.op import NormOp
+from normlab.subjects.operands import copies, laid_out, layouts_for
 
 seeded = settings(derandomize=True, max_examples=30, deadline=None, database=None)
 any_case = st.builds(

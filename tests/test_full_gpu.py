@@ -15,7 +15,7 @@ QUICK = {"shape": "8,64", "modes": "eager", "dtypes": "fp32,bf16"}
 FIRST_CALLS_ON_A_FULL_GPU = """
 import torch
 from normlab.core.errors import HostError
-from normlab.ops.errors import raise_if_host
+from normlab.subjects.errors import raise_if_host
 
 x = torch.randn(64, 64, device="cuda")
 image, filters = x.view(1, 4, 32, 32), torch.randn(4, 4, 3, 3, device="cuda")

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 import normlab
 from helpers import check_op, cli, kinds, target
 from normlab import Recipe, UsageError
-from normlab.ops.example.subject import Subject
-from normlab.ops.example.varying import is_noise
+from normlab.subjects.example.subject import Subject
+from normlab.subjects.example.varying import is_noise
 
 pytestmark = pytest.mark.any_device
 GENERATED = "sizes,values,configs"
@@ -21,10 +21,10 @@ def check(name, op="softmax", vary=GENERATED, **options):
 @pytest.mark.parametrize(
     ("name", "op", "kind", "words"),
     [
-        ("padding", "softmax", "special-case", "x.shape[0] = 1 and x.shape[1] = 1."),
+        ("padding", "softmax", "padding-in-variance", "x.shape[0] = 1, x.shape[1] = 1)"),
         pytest.param("masked", "softmax", "special-case", "It needs x with -inf", marks=pytest.mark.long),
         pytest.param("unguarded", "softmax", "special-case", "It needs x ", marks=pytest.mark.sweep),
-        ("tail", "softmax", "unwritten-memory", "x.shape[1] = 1."),
+        ("tail", "softmax", "unwritten-memory", "x.shape[1] = 1)"),
         ("unmasked", "softmax", "out-of-bounds", "leaves its tensor"),
         ("fixed_grid", "product", "unwritten-memory", "TILE=16"),
     ],
@@ -35,10 +35,9 @@ def test_a_fault_is_found_and_shrunk_and_its_script_tells_it_from_the_fix(name, 
     assert set(kinds(results)) - {"unrepeatable"} == {kind} and words in " ".join(
         each.summary for each in results.faults
     )
-    if kind != "out-of-bounds":  # such a script switches the interpreter on for good
-        with pytest.raises(AssertionError):
-            run_script(results.faults[-1].script)
-        run_script(results.faults[-1].script.replace(f"import {name} as", f"import {op} as"))
+    with pytest.raises(AssertionError):
+        run_script(results.faults[-1].script)
+    run_script(results.faults[-1].script.replace(f"import {name} as", f"import {op} as"))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +95,34 @@ def test_a_failing_example_is_shrunk_too():
     example = (torch.randn(6, 40),)
     options = {"reference": lambda x: x.sum(-1), "example": example, "modes": "eager", "backward": False}
     (fault,) = normlab.check(lambda x: x[:, :16].sum(-1), vary="sizes", **options).faults
-    assert "It needs x.shape[1] = 17, where x.shape[1] = 16 is right." in fault.summary
+    assert "It needs x.shape[1] = 17, where 16 is still right." in fault.summary
+
+
+def test_a_last_column_that_is_dropped_in_16_bits_is_not_put_down_to_rounding():
+    def mean(x):
+        return (x[:, :-1] if x.dtype == torch.bfloat16 else x).float().sum(-1).div(x.shape[1]).to(x.dtype)
+
+    example = (torch.randn(6, 400).bfloat16(),)
+    results = normlab.check(
+        mean, reference=lambda x: x.mean(-1), example=example, modes="eager", backward=False
+    )
+    assert kinds(results) == ["unexplained"]
+
+
+def test_a_size_that_an_earlier_call_left_behind_is_state(tmp_path, run_script):
+    (tmp_path / "kept.py").write_text(
+        "widths = []\ndef mean(x):\n    widths.append(x.shape[1])\n    return x.sum(-1) / widths[0]"
+    )
+    options = {
+        "reference": lambda x: x.mean(-1),
+        "example": (torch.randn(4, 40),),
+        "modes": "eager",
+        "vary": "sizes",
+    }
+    (fault,) = normlab.check(f"{tmp_path}/kept.py:mean", **options).faults
+    assert fault.kind == "shared-state"
+    with pytest.raises(AssertionError):
+        run_script(f"import sys; sys.path.append({str(tmp_path)!r})\n{fault.script}")
 
 
 @pytest.mark.long
@@ -153,7 +179,7 @@ def test_the_reference_shows_which_dimensions_move_together(reference, example, 
 
 def resized(found, **sizes):
     names = {name.replace("_", ".shape[") + "]": size for name, size in sizes.items()}
-    return found.made(Recipe(sizes=tuple(names.items())))[0].tensors
+    return found.made(Recipe(sizes=tuple(names.items()))).tensors
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -7,9 +7,9 @@ import layernorm_specimens
 import normlab
 from helpers import cli, one_line
 from normlab import UsageError
-from normlab.ops.norm.input_files import read_layer, read_layers
 from normlab.params.parameters import parse
 from normlab.params.values import GPT2_ACTIVATIONS, INPUT_SUFFIXES
+from normlab.subjects.norm.input_files import read_layer, read_layers
 
 X = torch.arange(24.0).view(3, 8)
 
@@ -91,7 +91,7 @@ def test_the_limit_of_cases_holds_for_a_file_of_many_layers(tmp_path):
 
 
 def test_an_archive_is_measured_before_it_is_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr("normlab.ops.norm.input_files.MAX_BYTES", 2**16)
+    monkeypatch.setattr("normlab.subjects.norm.input_files.MAX_BYTES", 2**16)
     np.savez_compressed(tmp_path / "a.npz", x=np.zeros((256, 256)))
     assert (tmp_path / "a.npz").stat().st_size < 2**16
     with pytest.raises(UsageError, match="it is larger than the limit"):

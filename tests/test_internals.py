@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from normlab.hooks import analysis
 from normlab.worker import memory
-from normlab.worker.internals import analysis
 
 pytestmark = pytest.mark.any_device
 PRIVATE_NAMES = [
@@ -81,7 +81,9 @@ def test_no_private_name_has_moved():
             return True
         return False
 
-    assert not list(filter(has_moved, PRIVATE_NAMES)), "update normlab/worker/internals for this release"
+    assert not list(filter(has_moved, PRIVATE_NAMES)), (
+        "update normlab/hooks and normlab/emulation for this release"
+    )
 
 
 def test_the_installed_fallback_is_told_from_its_behaviour():

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from normlab import Case
 from normlab.core.measurement import Reason
 from normlab.judging.noise import Noise
-from normlab.ops.norm.binding import bind
-from normlab.ops.norm.op import NormOp
+from normlab.subjects.norm.binding import bind
+from normlab.subjects.norm.op import NormOp
 from plain_ops import DEVICE, OPS, Judge, example, in_fp32, sound_ways
 
 pytestmark = pytest.mark.any_device

@@ -13,12 +13,12 @@ import normlab
 from helpers import ROOT, environment, start
 from normlab import plots, sentences
 from normlab.core.outcomes import Outcome
-from normlab.publish import data
-from normlab.publish.diff import changes
+from normlab.report.release_map import spans
 from normlab.session.releases import provide_liger
 from normlab.session.session import shared_session
-from normlab.show.release_map import spans
 from normlab.studies import version_map
+from normlab.workbook import data
+from normlab.workbook.diff import changes
 
 LIGERS = ["0.6.0", "0.6.1", "0.6.2", "0.7.0", "0.8.0"]
 

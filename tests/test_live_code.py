@@ -11,15 +11,13 @@ import pytest
 import torch
 
 import normlab
-from helpers import ROOT, SMALL, environment, write_notebook
+from helpers import ROOT, SMALL, environment
 from normlab.core.errors import UsageError
 from normlab.core.privacy import scrub
 from normlab.core.targets import public_name
-from normlab.diagnose import script_imports
-from normlab.params.live import save_tensors, target_of
-from normlab.publish.batch import Run
-from normlab.publish.staleness import run_fingerprint
-from normlab.session.sources import fingerprint
+from normlab.params import live_source
+from normlab.params.live import target_of
+from normlab.report.script_parts import users_code
 
 NORM = """import torch
 {}
@@ -55,6 +53,15 @@ def run_python(folder, source):
     return done.stdout
 
 
+def written_out(targets, folder):
+    """As a reproducer has them."""
+    code = users_code(targets, "")
+    for name, content in code.files.items():
+        (folder / name).write_bytes(content)
+    lines = ["saved_object = lambda name: torch.load(name, weights_only=False)", *code.statements]
+    return "\n".join(lines + [f"{role} = {expression}" for role, expression in code.expressions.items()])
+
+
 @pytest.fixture
 def import_from(monkeypatch):
     before = set(sys.modules)
@@ -70,10 +77,10 @@ def import_from(monkeypatch):
 
 
 EMULATION = """import sys, torch
-from normlab.worker.internals import emulation
+from normlab.emulation import driver
 device = "cuda" if torch.cuda.is_available() else "cpu"
 if device == "cpu":
-    emulation.enable()
+    driver.enable()
 """
 COMPARISON = """
 for name, (x, y, dx) in torch.load("expected.pt").items():
@@ -121,9 +128,9 @@ def variants(name):
 
 @pytest.mark.long
 def test_a_script_makes_every_kind_of_object_from_source(tmp_path, every_kind):
-    lines = script_imports.import_lines(every_kind, "")
-    assert scrub(lines) == lines and "normlab" not in lines
-    assert lines.count("def helper(") == 1 and "CONFIG = {'gain': 2.0}" in lines
+    lines = written_out(every_kind, tmp_path)
+    assert scrub(lines) == lines and "normlab" not in lines and "sys.exit" not in lines
+    lines = f"sys.path.append({str(ROOT / 'tests' / 'targets')!r})\n{lines}"
     run_python(tmp_path, f"{EMULATION}{lines}\nvariants = lambda name: [globals()[name]]{COMPARISON}")
 
 
@@ -137,11 +144,11 @@ def test_an_example_keeps_its_layout_and_aliasing(tmp_path, monkeypatch, device,
         torch.empty(0),
         1e-5,
     )
+    if not is_embedded:
+        monkeypatch.setattr(live_source, "MOST_SAVED_BYTES", 10)
+        torch.save(example, tmp_path / "tuple_.pt")
     target = target_of(example, "example")
     assert public_name(target) == "example"
-    if not is_embedded:
-        monkeypatch.setattr(script_imports, "MAX_EMBEDDED_BYTES", 10)
-        save_tensors(example, tmp_path / "example.pt")
     checks = f"""
 from normlab.worker.loading import load
 for fresh in (None, False, True):
@@ -152,9 +159,7 @@ for fresh in (None, False, True):
     assert named["alias"][2, 1] == 0 == bits[1, 2] and bits.dtype == torch.int32
     assert derived.requires_grad and derived.tolist() == [2, 2, 2] and (empty.numel(), eps) == (0, 1e-5)
 """
-    run_python(
-        tmp_path, "import sys, torch\n" + script_imports.import_lines({"example": target}, "") + checks
-    )
+    run_python(tmp_path, "import sys, torch\n" + written_out({"example": target}, tmp_path) + checks)
     base[0, 0] = 1
     assert target_of(example, "example") != target
 
@@ -234,27 +239,38 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_an_edit_anywhere_in_the_imports_changes_the_fingerprints(tmp_path, layout):
+def test_an_edit_anywhere_in_the_imports_is_noticed(tmp_path, layout):
     files, above, inside = LAYOUTS[layout]
     write(tmp_path, files | {"lib/core.py": "GAIN = 1", "lib/ops/norm.py": NORM.format(above, inside)})
     target = f"{tmp_path}/lib/ops/norm.py:norm"
-    notebooks = [
-        write_notebook(tmp_path / f"{name}.ipynb", parameters=f"{name} = {target!r}\nother = ''")
-        for name in ("target", "reference", "example")
-    ]
-    stack = dict.fromkeys(("device", "torch", "triton", "python"), "")
-
-    def fingerprints():
-        return [fingerprint(target), *(run_fingerprint(Run("run", each, {}), stack) for each in notebooks)]
-
-    unrun = fingerprints()
     assert verdict(target) == "ok"
-    before = fingerprints()
-    assert before == unrun or layout == "computed"
     (tmp_path / "lib/core.py").write_text("GAIN = 2")
-    assert not set(before) & set(fingerprints())
-    # A name that has not been run yet does not restart the worker.
-    assert verdict(f"{tmp_path}/lib/ops/norm.py:norm.__call__") == "wrong"
+    assert [verdict(f"{target}.__call__"), verdict(target)] == ["wrong", "wrong"]
+
+
+def test_a_module_that_was_missing_is_found_once_it_is_there(tmp_path):
+    write(tmp_path, {"mine.py": NORM.format("from later_gain import GAIN", "pass")})
+    assert verdict(f"{tmp_path}/mine.py:norm") == "raised"
+    write(tmp_path, {"later_gain.py": "GAIN = 1"})
+    assert verdict(f"{tmp_path}/mine.py:norm") == "ok"
+
+
+def test_a_target_and_its_reference_keep_their_own_helpers_and_share_a_common_one(tmp_path):
+    once = "import torch\nlibrary = torch.library.Library('shared_by_two', 'DEF')"
+    code = f"import sys\nsys.path.append({str(tmp_path)!r})\nimport once\n"
+    code += "from helper import GAIN\nop = lambda x: GAIN * x"
+    write(
+        tmp_path,
+        {
+            "once.py": once,
+            "new/helper.py": "GAIN = 3",
+            "old/helper.py": "GAIN = 2",
+            "new/k.py": code,
+            "old/k.py": code,
+        },
+    )
+    options = {"example": (torch.randn(4),), "modes": "eager", "vary": "none"}
+    assert normlab.check(f"{tmp_path}/new/k.py:op", reference=f"{tmp_path}/old/k.py:op", **options).faults
 
 
 def test_a_file_keeps_its_own_liger_and_one_instance(tmp_path):
@@ -315,7 +331,7 @@ def my_norm(x, w, b, eps):
 IN_A_SHELL = """
 import json, normlab
 from IPython.core.interactiveshell import InteractiveShell
-from normlab.diagnose.script_imports import import_lines
+from normlab.report.script_parts import users_code
 from normlab.params.live import target_of
 shell, steps = InteractiveShell.instance(), []
 for cells, mode in json.load(open("cells.json")):
@@ -324,7 +340,7 @@ for cells, mode in json.load(open("cells.json")):
     target = target_of(shell.user_ns["my_norm"])
     (result,) = normlab.judge(normlab.cases(target, mode, "fp32", "4,96", backward=False))
     y, locations = result.tensors["y"], [each.location for each in result.evidence.analysis_failures]
-    script = import_lines({"target": target}, "")
+    script = "\\n".join(users_code({"target": target}, "").statements)
     steps.append([target, result.case.name, y.verdict, y.detail, locations, script])
 json.dump(steps, open("steps.json", "w"))
 """

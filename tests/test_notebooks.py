@@ -11,10 +11,10 @@ import pytest
 
 import normlab
 from helpers import ROOT, cli, environment, parameter_flags, target
-from normlab.publish import data, pages
-from normlab.publish.batch import declared_parameters
 from normlab.session.environments import download_notice
 from normlab.session.releases import published
+from normlab.workbook import data, pages
+from normlab.workbook.batch import declared_parameters
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 HOSTILE_NAME = "=<img src=x onerror=alert(1)>$a$|*b*.py"

@@ -15,9 +15,9 @@ import normlab
 from helpers import ROOT, cli, environment, parameter_flags
 from normlab import Case
 from normlab.core.tested import NEWEST_TESTED_TORCH
-from normlab.diagnose.compiling import compiler_findings
-from normlab.diagnose.dropped import dropped_kernels
-from normlab.diagnose.investigation import pairs_of
+from normlab.engine.compiled import pairs_of
+from normlab.report.dropped import dropped_kernels
+from normlab.report.notes import compiler_findings
 from normlab.session.environments import python_with_torch
 from normlab.session.releases import provide_liger
 from normlab.session.session import Session, shared_session
@@ -34,7 +34,7 @@ def old():
 
 
 def pair(session, target, mode, dtype="bf16"):
-    return pairs_of(session, [session.measure(Case(target, mode, dtype, (4, 8, 768)))])[0]
+    return pairs_of(session.measure, [session.measure(Case(target, mode, dtype, (4, 8, 768)))])[0]
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
@@ -155,8 +155,8 @@ def test_replay_gives_the_cells_of_torch_2_10():
 def run_emulated(script, torch, tmp_path, liger="0.8.7"):
     (tmp_path / "script.py").write_text(script)
     program = (
-        "import runpy, sys, torch; from normlab.worker.internals import emulation; "
-        "torch.cuda.is_available() or emulation.enable(); runpy.run_path(sys.argv[1], run_name='__main__')"
+        "import runpy, sys, torch; from normlab.emulation import driver; "
+        "torch.cuda.is_available() or driver.enable(); runpy.run_path(sys.argv[1], run_name='__main__')"
     )
     path = os.pathsep.join([str(ROOT), provide_liger(f"liger=={liger}", use_installed=False)[1]])
     command = [python_with_torch(torch), "-c", program, tmp_path / "script.py"]

@@ -15,11 +15,11 @@ from helpers import ROOT
 from normlab import Case, plots, sentences
 from normlab.core.measurement import ABSOLUTE_OCTAVES, Measurement
 from normlab.judging.tally import Tally
-from normlab.ops.norm.bounds import expected_for
-from normlab.publish import data, pages
-from normlab.publish.folder import Folder
-from normlab.show import display, wording
-from normlab.show.results import Results
+from normlab.report import display, wording
+from normlab.report.results import Results
+from normlab.subjects.norm.bounds import expected_for
+from normlab.workbook import data, pages
+from normlab.workbook.folder import Folder
 
 RELEASED = ROOT / "tests" / "released" / "2e13ef5"
 RUN = data.read(RELEASED / "results" / data.MANIFEST)["runs"][0]

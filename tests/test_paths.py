@@ -9,7 +9,7 @@ import normlab
 from helpers import WRITE_DATA, cli, write_notebook
 from normlab.core.privacy import scrub
 from normlab.params.parameters import parse
-from normlab.publish.batch import overridden, read_batch
+from normlab.workbook.batch import overridden, read_batch
 
 NORM = """\
 import torch

@@ -7,7 +7,7 @@ import pytest
 import normlab
 from helpers import ROOT, cli, parameter_flags
 from normlab import plots, sentences
-from normlab.publish.batch import read_batch
+from normlab.workbook.batch import read_batch
 
 RELEASED = ROOT / "tests" / "released"
 QUICK = {"shape": "8,96", "steps": 5, "dtypes": "bf16", "widths": 768, "elements": 2**22, "layer": "ln_f"}

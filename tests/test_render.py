@@ -11,12 +11,12 @@ import pytest
 
 import normlab
 from helpers import ROOT, cli, is_running, pid_written_to, start, wait_until, write_notebook
-from normlab.publish import scheduling
-from normlab.publish.batch import Run, overridden, read_batch
-from normlab.publish.overview import verdict_table
-from normlab.publish.staleness import run_fingerprint
+from normlab.report.progress import progress
 from normlab.session.releases import published
-from normlab.show.progress import progress
+from normlab.workbook import scheduling
+from normlab.workbook.batch import Run, overridden, read_batch
+from normlab.workbook.overview import verdict_table
+from normlab.workbook.staleness import run_fingerprint
 
 # What report.finish() leaves, without the seconds that a worker takes to start.
 FINISH = """
@@ -181,7 +181,7 @@ def test_a_new_release_puts_out_of_date_only_the_runs_that_would_take_it(tmp_pat
 def test_the_terminal_shows_a_notebooks_progress_and_first_lines(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     chatter = "print('\\x1b[2Jwill download'); print('more\\n' * 1000)"
-    imports = "import time; from normlab.show.progress import progress"
+    imports = "import time; from normlab.report.progress import progress"
     work = "for _ in progress(range(3), 'cells'): time.sleep(1)"
     notebook = write_notebook(tmp_path / "a.ipynb", chatter, imports, work, FINISH)
     assert cli("render", notebook, "--out", tmp_path / "out") == 0

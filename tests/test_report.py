@@ -10,10 +10,10 @@ import layernorm_specimens
 import normlab
 from helpers import SMALL, cli, kinds, target
 from normlab import Case, Recipe
-from normlab.ops.norm.binding import bind
-from normlab.ops.norm.op import NormOp
+from normlab.hooks.compiler import compiling
 from normlab.session.session import Session
-from normlab.worker.internals.compiler import compiling
+from normlab.subjects.norm.binding import bind
+from normlab.subjects.norm.op import NormOp
 from normlab.worker.measuring import measure
 
 

@@ -8,7 +8,7 @@ import normlab
 from helpers import SMALL, kinds
 from layernorm_specimens import SPECIMENS
 from normlab.core.finding import FAULT_KINDS
-from normlab.diagnose.detectors import detectors_for
+from normlab.report.kinds import KINDS
 
 NOTES = ("rounding", "scalar-widened", "refused")
 ON_A_GPU = ("index-overflow", "stream-ignored")
@@ -23,8 +23,8 @@ def check(kind, dtypes=None):
     return normlab.check(layernorm_specimens.target(kind), shape=SMALL, dtypes=dtypes, modes=SPECIMENS[kind])
 
 
-def test_every_detector_has_a_specimen():
-    assert {detector.kind.name for detector in detectors_for("norm")} < set(FAULT_KINDS) < set(SPECIMENS)
+def test_every_kind_has_a_specimen():
+    assert set(KINDS) < set(FAULT_KINDS) < set(SPECIMENS)
 
 
 @pytest.mark.sweep
@@ -34,7 +34,7 @@ def test_a_specimen_gets_its_kind_and_a_script_that_tells_it_from_the_sound_one(
     assert kinds(results) == [kind]
     (finding,) = results.faults
     assert finding.case.elements <= 3 * 1025 or kind == "index-overflow"
-    assert "import normlab" not in finding.script
+    assert "from normlab" not in finding.script and len(finding.script.splitlines()) < 170
     with pytest.raises(
         {"index-overflow": RuntimeError, "target-error": AttributeError}.get(kind, AssertionError)
     ):
@@ -76,14 +76,15 @@ def test_the_location_is_the_line_of_the_cast():
 
 
 @pytest.mark.long
-def test_a_stray_load_is_found_at_its_line_and_by_its_script(tmp_path):
+def test_a_stray_load_is_found_at_its_line_and_by_its_script(tmp_path, device):
     (finding,) = check("out-of-bounds", "fp32").faults
     line = int(finding.location.split(":")[1])
     assert finding.kind == "out-of-bounds"
     assert "tl.load(W + cols)" in layernorm_specimens.source("out-of-bounds").splitlines()[line - 1]
     for specimen, code in (("out_of_bounds", 1), ("sound", 0)):
         (tmp_path / "script.py").write_text(finding.script.replace(".out_of_bounds ", f".{specimen} "))
-        done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
+        command = [sys.executable, *["-m", "normlab", "emulate"] * (device == "cpu"), tmp_path / "script.py"]
+        done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == code and ("out-of-bounds load" in done.stderr) == bool(code), done.stderr
 
 

@@ -11,11 +11,11 @@ import torch
 import normlab
 from normlab import plots
 from normlab.core.errors import JobFailed
-from normlab.ops.norm import fused_add, timing
-from normlab.ops.norm.binding import bind
-from normlab.ops.norm.op import NormOp
 from normlab.studies import speed
 from normlab.studies.speed import _over_turns
+from normlab.subjects.norm import fused_add, timing
+from normlab.subjects.norm.binding import bind
+from normlab.subjects.norm.op import NormOp
 from normlab.worker.benchmark import checked_times
 from triton_layernorm import LayerNorm, RMSNorm
 from triton_layernorm.cooperation import SWITCH

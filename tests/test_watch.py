@@ -215,7 +215,7 @@ def test_warm_caches_hide_nothing_and_replay_does_not_spoil_them(script, tmp_pat
     print(is_right, counters["inductor"]["fxgraph_cache_hit"] > 0 or not counters["stats"]["unique_graphs"])
     """
     path = script(body)
-    emulate = "import torch; from normlab.worker.internals import emulation as e\n"
+    emulate = "import torch; from normlab.emulation import driver as e\n"
     emulate += "torch.cuda.is_available() or e.enable()\n"
     path.with_name("unwatched.py").write_text(emulate + path.read_text())
 

@@ -12,7 +12,8 @@ from helpers import AS_GIVEN, cli, kinds, target
 from layernorm_specimens import weight_after_failure
 from normlab import IN_A_MODEL, Case
 from normlab.core import tested
-from normlab.show.records import hardware
+from normlab.core.cases import SEQUENCES
+from normlab.report.records import hardware
 from normlab.studies.watching import watch
 
 pytestmark = pytest.mark.any_device
@@ -40,7 +41,7 @@ def test_it_goes_with_the_donation_or_with_the_store():
     risky = Case(layernorm_specimens.target("weight-overwritten"), "compiled", "fp32", (4, 16))
     risky = risky.but(sequence=IN_A_MODEL)
     assert kinds(normlab.judge([risky])) == ["weight-overwritten"]
-    safe = [risky.but(cure="no donated buffers"), risky.but(target=layernorm_specimens.target("sound"))]
+    safe = [risky.but(cure="no-donation"), risky.but(target=layernorm_specimens.target("sound"))]
     results = normlab.judge(safe)
     assert not results.faults and set(results.table.verdict) == {"ok"}
 
@@ -70,7 +71,7 @@ def test_an_op_that_is_wrong_only_on_its_second_step_is_found():
 
     example = torch.randn(4, 8), nn.Parameter(torch.ones(8))
     results = normlab.check(ages, reference=lambda x, weight: x * weight, example=example, modes="eager")
-    assert IN_A_MODEL in [finding.condition for finding in results.faults]
+    assert SEQUENCES[IN_A_MODEL] in [finding.condition for finding in results.faults]
 
 
 def test_an_audit_names_the_layer_and_gives_no_other_fault(run_script):

@@ -120,8 +120,15 @@ def _parser() -> _Parser:
         "folder", type=Path, nargs="?", default=Path("notebooks"), help="default: %(default)s"
     )
 
-    emulate = commands.add_parser("emulate", help="run a script whose Triton kernels would need a GPU")
-    emulate.add_argument("script", type=Path)
+    emulate = commands.add_parser(
+        "emulate",
+        help="run a script or a module whose Triton kernels would need a GPU",
+        usage="%(prog)s [-h] (SCRIPT.py | -m MODULE) [ARGS ...]",
+    )
+    emulate.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its own arguments"
+    )
+    emulate.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT.py", help="and its own arguments")
     return parser
 
 

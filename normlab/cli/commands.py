@@ -11,14 +11,14 @@ import pandas as pd
 from normlab.cli import outputs
 from normlab.core.errors import UsageError
 from normlab.core.files import descriptor, write_whole
-from normlab.publish import batch, data
-from normlab.publish.diff import changes
+from normlab.report import display
+from normlab.report.records import hardware
+from normlab.report.results import Results
+from normlab.report.terminal import say
 from normlab.session import scripts
-from normlab.show import display
-from normlab.show.records import hardware
-from normlab.show.results import Results
-from normlab.show.terminal import say
 from normlab.studies import auditing, checking, diagnosing, judging, watching
+from normlab.workbook import batch, data
+from normlab.workbook.diff import changes
 
 MAX_LISTED = 25
 
@@ -27,7 +27,9 @@ def _exit_code(results: Results, strict: bool) -> int:
     # A target that only ever raised or crashed has no result to be wrong about, unless it was caught
     # straying.
     kinds = {finding.kind for finding in results.faults} - {"target-error"}
-    is_convicted = "out-of-bounds" in kinds or (kinds and any(each.ran for each in results))
+    is_convicted = kinds & {"out-of-bounds", "index-overflow"} or (
+        kinds and any(each.ran for each in results)
+    )
     if results.unchecked and not is_convicted:
         raise UsageError(display.printable(results.unchecked))
     if results.faults:
@@ -55,7 +57,7 @@ def _save(results: Results, arguments: Namespace) -> None:
 
 
 def _report(results: Results, arguments: Namespace, before: str = "") -> None:
-    text = f"{before}{hardware(results.environment)}\n\n{results!r}"
+    text = f"{before}{results!r}\n\n{hardware(results.environment)}"
     if not arguments.scripts and any(finding.script for finding in results.faults):
         text += "\nAdd --scripts DIR to save a script that reproduces each fault."
     try:
@@ -94,7 +96,7 @@ def render(arguments: Namespace) -> int:
         for notebook in dict.fromkeys(run.notebook for run in runs):
             say("\n".join([notebook.stem, *batch.parameter_cells(notebook), ""]), sys.stdout)
         return 0
-    from normlab.publish.render import render as render_runs  # papermill and nbconvert are slow to import
+    from normlab.workbook.render import render as render_runs  # papermill and nbconvert are slow to import
 
     path, records = render_runs(runs, arguments.out, arguments.resume, arguments.line)
     rows = [
@@ -140,15 +142,24 @@ def notebooks(arguments: Namespace) -> int:
     return 0
 
 
+def _without_dashes(words: list[str]) -> list[str]:
+    return words[1:] if words[:1] == ["--"] else words
+
+
 def emulate(arguments: Namespace) -> int:
-    run = scripts.run(arguments.script)
+    words = (
+        _without_dashes(arguments.words) if arguments.module is None else arguments.module + arguments.words
+    )
+    if not words:
+        raise UsageError("name a script to run, or a module with -m")
+    run = scripts.run(words[0], words[1:], is_module=arguments.module is not None)
     if run.was_interrupted or run.status < 0:
         raise UsageError(run.failure)
     return run.status
 
 
 def watch(arguments: Namespace) -> int:
-    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    words = _without_dashes(arguments.words)
     if not words:
         raise UsageError("name a script to watch")
     results = watching.watch(words[0], words[1:], arguments.mode)

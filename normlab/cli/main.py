@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from normlab.core.errors import UsageError
-from normlab.show.terminal import say
+from normlab.report.terminal import say
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

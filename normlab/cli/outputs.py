@@ -9,9 +9,10 @@ from pathlib import Path
 from normlab.core.errors import UsageError
 from normlab.core.files import descriptor, followed, is_stream, read_at_most, write_whole
 from normlab.core.finding import FAULT_KINDS, Finding
-from normlab.publish.schema import MAX_MEBIBYTES
+from normlab.report.script_parts import with_data_beside_it
+from normlab.workbook.schema import MAX_MEBIBYTES
 
-_SCRIPT_NAME = re.compile(rf"reproduce_({'|'.join(FAULT_KINDS).replace('-', '_')})(_\d+)?\.py")
+_SCRIPT_NAME = re.compile(rf"reproduce_({'|'.join(FAULT_KINDS).replace('-', '_')})(_\d+)?\.(py|zip)")
 
 
 def _is_data_file(path: Path) -> bool:
@@ -61,4 +62,7 @@ def save_scripts(faults: list[Finding], folder: Path) -> None:
         if finding.script:
             counts[finding.kind] += 1
             number = f"_{counts[finding.kind]}" if counts[finding.kind] > 1 else ""
-            write_whole(folder / f"reproduce_{finding.kind.replace('-', '_')}{number}.py", finding.script)
+            script = folder / f"reproduce_{finding.kind.replace('-', '_')}{number}.py"
+            if finding.script_data:
+                write_whole(script.with_suffix(".zip"), finding.script_data)
+            write_whole(script, with_data_beside_it(finding.script))

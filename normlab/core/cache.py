@@ -3,9 +3,10 @@
 import os
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 
 def cache_folder(name: str) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "normlab"
-    folder = Path(os.environ.get("NORMLAB_CACHE") or default).resolve() / name
+    folder = Path(os.environ.get("NORMLAB_CACHE") or user_cache_path("normlab")).resolve() / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder

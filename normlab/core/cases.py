@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
+from normlab.core.cures import CURES
 from normlab.core.errors import UsageError, unknown
 from normlab.core.modes import MODES
 from normlab.core.targets import public_name
@@ -19,14 +20,19 @@ MODEL = "model"  # a model, which is judged against itself
 MEMORIES = ("poison", "zeros", "garbage", "freed result")
 REPORT_SHAPE = (4, 128, 768)
 
-OVERLAPPING = "two calls alive at once"
-UPDATED = "inputs updated in place after an earlier call"
-SECOND_BACKWARD = "a second backward through the same graph"
-AFTER_INFERENCE = "an earlier call under no_grad"
-AFTER_OTHER_SIZES = "earlier calls with other sizes"
-SECOND_SHAPE = "a second shape, which makes sizes dynamic"
-IN_A_MODEL = "between two other layers, on its second step"
-OTHER_NUMBERS = "after calls with other float arguments, with the compile caches on"
+OVERLAPPING, UPDATED, SECOND_BACKWARD = "overlapping", "updated", "second-backward"
+AFTER_INFERENCE, AFTER_OTHER_SIZES = "after-inference", "after-other-sizes"
+SECOND_SHAPE, IN_A_MODEL, OTHER_NUMBERS = "second-shape", "in-a-model", "other-numbers"
+SEQUENCES = {
+    OVERLAPPING: "two calls alive at once",
+    UPDATED: "inputs updated in place after an earlier call",
+    SECOND_BACKWARD: "a second backward through the same graph",
+    AFTER_INFERENCE: "an earlier call under no_grad",
+    AFTER_OTHER_SIZES: "earlier calls with other sizes",
+    SECOND_SHAPE: "a second shape, which makes sizes dynamic",
+    IN_A_MODEL: "between two other layers, on its second step",
+    OTHER_NUMBERS: "after calls with other float arguments, with the compile caches on",
+}
 PLAIN_ATTENTION = "attention by torch's math backend"
 NO_DROPOUT = "dropout set to 0"
 
@@ -109,17 +115,17 @@ class Usage:
             (self.parameter_dtype, f"{self.parameter_dtype} parameters"),
             (self.autocast, "under autocast"),
             (self.through, f"a gradient for {self.through} alone"),
-            (self.sequence, str(self.sequence)),
+            (self.sequence, SEQUENCES.get(self.sequence or "", "")),
             (self.side_stream, "on a side stream"),
             (self.bounds_checked, "bounds checked"),
-            (self.cure, str(self.cure)),
+            (self.cure, CURES[self.cure].words if self.cure else ""),
         ]
         return [words for applies, words in described if applies]
 
 
 @dataclass(frozen=True)
 class LigerCall:
-    """One way to call an op of ops/liger.py."""
+    """One way to call an op of subjects/liger.py."""
 
     op: str
     entry: str  # module or function
@@ -169,6 +175,9 @@ class Case:
                 raise unknown(name, getattr(self, name), valid)
         if self.usage.parameter_dtype not in (None, *DTYPES):
             raise unknown("parameter dtype", self.usage.parameter_dtype, DTYPES)
+        for name, table in (("sequence", SEQUENCES), ("cure", CURES)):
+            if getattr(self.usage, name) not in (None, *table):
+                raise unknown(name, getattr(self.usage, name), table)
         is_shape = isinstance(self.shape, tuple | list) and all(type(size) is int for size in self.shape)
         if not is_shape or not self.shape or min(self.shape) < 0:
             raise UsageError(

@@ -1,8 +1,9 @@
 """What a run showed besides its numbers."""
 
+import itertools
 from dataclasses import dataclass, field
 
-from normlab.core.strays import Stray
+from normlab.core.tracing import Event, What
 
 ELSEWHERE = "memory that is no argument"  # written through an address that the kernel loads or is given
 
@@ -17,12 +18,18 @@ class AnalysisFailure:
     source_line: str
     log_line: str
 
+    @property
+    def record(self) -> dict[str, str]:
+        """As a data file holds it."""
+        name = "".join(itertools.takewhile(str.isalnum, self.exception))
+        return {"type": name, "location": self.location, "code": self.source_line}
+
 
 @dataclass(frozen=True)
 class Cause:
     """Why torch's analysis of a launch failed, or missed a write."""
 
-    name: str  # diagnose/dropped_causes.py has the words for each
+    name: str  # report/dropped_causes.py has the words for each
     culprits: tuple[str, ...] = ()  # the arguments or IR operations to blame
 
 
@@ -97,9 +104,12 @@ class Evidence:
     left_alone: tuple[str, ...] = ()  # arguments that the reference writes and returns, and the call does not
     embedded: bool = False  # it ran between two other layers of the same graph
     products: str = ""  # "tf32" or "fp8 accumulator", if some product may have been computed that way
-    strays: tuple[Stray, ...] = ()
+    events: tuple[Event, ...] = ()  # from the trace of a run whose bounds were checked
     printed: str = ""  # the end of what the target wrote to stdout and stderr
     gaps: tuple[str, ...] = ()
+
+    def noted(self, what: What) -> tuple[Event, ...]:
+        return tuple(event for event in self.events if event.what == what)
 
     @property
     def launches(self) -> tuple[str, ...]:

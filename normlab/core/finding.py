@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from normlab.core.cases import Case
-from normlab.core.measurement import Measurement, Role
+from normlab.core.evidence import AnalysisFailure
+from normlab.core.tracing import Line
 
 FAULT_KINDS = (
     "kernel-dropped",
@@ -49,7 +50,6 @@ class Kind:
     cause: str
     remedy: str
     severity: str = "fault"
-    names_a_place: bool = False  # such as an operand or an edge, of which a target may fail at several
 
 
 @dataclass(frozen=True)
@@ -69,26 +69,16 @@ class Finding:
     modules: tuple[str, ...] = ()  # all that have this fault
     workaround: str | None = None  # a line of Python that keeps them out of the compiler
     seen_in: str | None = None  # of a lost weight: "values", or "evidence" where only the compiler's shows it
+    lines: tuple[Line, ...] = ()  # the likeliest first
+    passing: Case | None = None  # the nearest case that is right
+    swallowed: AnalysisFailure | None = None  # what torch's analysis of the kernel raised
+    script_data: bytes = field(default=b"", repr=False)  # the zip file of the script's tensors
 
     @classmethod
     def of(
         cls, kind: Kind, summary: str, case: Case, location: str | None = None, count: int = 1
     ) -> "Finding":
         return cls(kind.name, kind.severity, summary, kind.cause, kind.remedy, case, location, count)
-
-
-def symptom(measurement: Measurement) -> str:
-    """Such as "With 8x64 fp16 input (mean 100) in mode eager, dw is wrong (error ratio 92, ...)"."""
-    names = measurement.faulty or measurement.having("raised")
-    if not names:
-        return f"With {measurement.case}:"
-    worst = max((measurement.tensors[name] for name in names), key=lambda tensor: tensor.excess)
-    names = measurement.having(worst.verdict)
-    if worst.verdict in ("raised", "crashed"):
-        subject = f"{'backward' if worst.role == Role.GRADIENT else 'forward'} {worst.verdict}"
-    else:
-        subject = f"{listed(names, 6)} {'is' if len(names) == 1 else 'are'} {worst.verdict}"
-    return f"With {measurement.case}, {subject} ({worst.detail})."
 
 
 def listed(words: Iterable[str], most: int | None = None) -> str:

@@ -8,6 +8,8 @@ from normlab.core.evidence import Evidence
 
 VERDICTS = ("ok", "skipped", "raised", "crashed", "wrong", "unwritten")
 FAULTY = ("wrong", "unwritten", "crashed")
+CLEARLY = 2  # this far past the limit, a failure is no accident of the seed or the hardware
+CURED_BY = 30  # an error that falls this far had its cause removed, even if another cause remains
 
 # Histogram bins are one octave wide and the same for every case. These are the powers of two that they span.
 ABSOLUTE_OCTAVES = (-50, 20)
@@ -26,6 +28,7 @@ class Reason(StrEnum):
     REFUSAL = "refusal"  # the target raised on purpose
     LIMIT = "limit"  # something that it calls can't take this input
     BUG = "bug"  # an error that no input excuses, such as a misspelt name
+    BUILD = "build"  # a Triton kernel does not compile, whether for this input or for any
     NOT_APPLICABLE = "not applicable"  # the reference does not take this case
     NO_BACKWARD = "no backward"
     NOT_COMPILED = "not compiled"  # right, but Dynamo captured no graph
@@ -76,8 +79,9 @@ class Comparison:
     mean: float | None = None
     std: float | None = None
     unrepeatable: bool = False
-    # The rest is for detectors, scripts and plots, and is not saved.
+    # The rest is for the engine, scripts and plots, and is not saved.
     location: str | None = field(default=None, repr=False)  # where the target raised
+    code: str = field(default="", repr=False)  # the text of that line
     error_rms: float | None = field(default=None, repr=False)
     limit_rms: float | None = field(default=None, repr=False)
     true_rms: float | None = field(default=None, repr=False)
@@ -96,6 +100,16 @@ class Comparison:
         if self.nan or self.inf or self.error_rms is None or not self.limit_rms:
             return float("inf") if self.verdict in FAULTY else 0.0
         return max(self.error_rms / self.limit_rms, self.weighted_excess)
+
+    @property
+    def is_clearly_wrong(self) -> bool:
+        return self.verdict in FAULTY and (self.excess > CLEARLY or self.far_off > 0)
+
+    def is_cured_in(self, other: "Comparison") -> bool:
+        """Whether the other is right, or so much less wrong that one cause of the error must be gone."""
+        if other.verdict == "ok" or other.reason == Reason.NOT_COMPILED:
+            return True
+        return other.verdict == "wrong" and other.excess * CURED_BY < self.excess < float("inf")
 
 
 @dataclass(frozen=True)
@@ -131,6 +145,10 @@ class Measurement:
     @property
     def ran(self) -> bool:
         return self.first.elements > 0 or self.first.verdict in ("ok", "wrong")
+
+    @property
+    def is_clearly_wrong(self) -> bool:
+        return any(self.tensors[name].is_clearly_wrong for name in self.faulty)
 
     @property
     def is_right(self) -> bool:

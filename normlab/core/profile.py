@@ -2,23 +2,14 @@
 
 from dataclasses import dataclass
 
-from normlab.core.cases import Case
-
 
 @dataclass(frozen=True)
 class Profile:
     call: str  # how the target is called, as Python
-    detectors: str  # which set applies besides the general ones: "norm", or "" for none
     trainable: tuple[str, ...]  # the operands whose gradients are judged
     parameters: tuple[str, ...]  # the operands that a model would own
     differentiable_outputs: tuple[str, ...]
     layouts: tuple[str, ...]  # such as "x transposed"; the largest operand comes first
-    bases: tuple[Case, ...]  # small plain cases for the probes to start from, the best first
-    variations: tuple[Case, ...]  # other sizes and values that the op allows
-    smaller: tuple[Case, ...]
-    ragged: tuple[Case, ...]  # where an access is most likely to run past a tensor's end
-    tiny: Case | None = None  # the one smaller case to try where each try costs a compile
-    preceded: tuple[Case, ...] = ()  # those that the op can make earlier calls of other sizes for
     gaps: tuple[str, ...] = ()
     requires_gradients: bool = False  # the user asked for them, so a target without a backward is unjudged
     is_recognised: bool = True  # its signature alone shows that the target is meant to be this op
@@ -26,6 +17,7 @@ class Profile:
     has_eval_mode: bool = False  # and should give the same results in it
     kernels: tuple[str, ...] = ()  # the Triton kernels that its code names
     has_room_for_probes: bool = True  # memory would hold a few more copies of its tensors
+    longest_span: int = 0  # the most elements of its storage that one input reaches over
     has_numbers: bool = False  # float arguments, which may change from call to call
     holds_fp16: bool = False  # whose range has no room for very small or large gradients
 
@@ -49,11 +41,16 @@ class Habits:
 class ScriptParts:
     """An op's share of a reproducer script."""
 
-    source: str  # defines function, make_inputs, earlier_inputs, call and call_reference
-    gradients: dict[str, str]  # operand, and the name of its gradient
-    upstream: dict[str, str]  # output, and the name of the gradient that it receives
-    parameters: tuple[str, ...]
+    helpers: str  # the source of the runner, and of whatever else the script calls
+    setup: list[str]  # statements that define `function`
+    call: list[str]  # the body of `call`
+    earlier: list[list[str]]  # likewise, for each call that comes first
+    roles: tuple[dict[str, str], dict[str, str], list[str]]  # what a Step takes
+    sequence: str  # the expression that makes the step which is judged
     limits: dict[str, float]  # the RMS error that each tensor may have
+    files: dict[str, bytes]  # what `load` gives
+    remaking: str  # or else the source of a `load` that makes it again
+    needs: tuple[str, ...]  # the user's code besides the target
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ BUILT_IN = {
     "torch": {"layer_norm": "torch.nn:LayerNorm", "rms_norm": "torch.nn:RMSNorm"},
     "triton": {"layer_norm": "triton_layernorm:LayerNorm", "rms_norm": "triton_layernorm:RMSNorm"},
     "cudnn": {
-        "layer_norm": "normlab.ops.norm.cudnn_peer:layer_norm",
-        "rms_norm": "normlab.ops.norm.cudnn_peer:rms_norm",
+        "layer_norm": "normlab.subjects.norm.cudnn_peer:layer_norm",
+        "rms_norm": "normlab.subjects.norm.cudnn_peer:rms_norm",
     },
     "liger": {
         "layer_norm": "liger_kernel.transformers.layer_norm:LigerLayerNorm",

@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from normlab.core.cases import Case
-
 AXES = ("sizes", "values", "configs", "layouts", "calls")
-# The changes to one tensor's values. ops/example/varying.py makes them.
+# The changes to one tensor's values. subjects/example/varying.py makes them.
 SCALES = {"times 64": 64.0, "times 4096": 4096.0, "over 1024": 2.0**-10}
 OFFSETS = {"plus 100": 100.0, "minus 100": -100.0}
 ZERO_ROW, CONSTANT_ROW = "with a row of zeros", "with a constant row"
@@ -27,13 +25,3 @@ class Search:
     axes: tuple[str, ...] = AXES
     sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the only values to try for these
     effort: int = 1
-
-    def admits(self, case: Case, base: Case) -> bool:
-        """Whether a probe differs from the base only in what may be varied."""
-        differs = {
-            "sizes": case.shape != base.shape,
-            "values": (case.but(layout=None).input, case.eps) != (base.input, base.eps),
-            "layouts": case.input.layout is not None,
-            "calls": case.but(bounds_checked=False).usage != base.usage,
-        }
-        return all(axis in self.axes for axis, does in differs.items() if does)

@@ -1,1 +1,1 @@
-"""Generates cases from an example, shrinks those that fail, and says what it found. It needs no torch."""
+"""Generates cases, shrinks those that fail and names their kinds. It needs no torch."""

@@ -1,78 +1,126 @@
-"""Runs an example's cases for the search, and decides what counts as a failure."""
+"""Runs one target's cases for the search. A subclass knows one kind of subject's sizes and values."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from normlab.core.cases import PLAIN_ATTENTION, Case
-from normlab.core.measurement import Comparison, Measurement
-from normlab.core.variety import Search, Space
+from normlab.core.cases import Case
+from normlab.core.errors import JobFailed, NotApplicable
+from normlab.core.measurement import Measurement
+from normlab.core.profile import Profile
+from normlab.core.variety import Search
+from normlab.session.session import Session
+from normlab.worker.jobs import Describe
 
-CERTAINLY = 30  # this far past its limit, a failure is no accident of the seed
-OTHER_SEEDS = 2
-PEAK = 4  # a sound tensor's largest error, over its RMS error
+MOST_CRASHES = 3  # in one batch. Each costs a new worker, and perhaps a whole time limit
+UNKNOWN = Profile("", (), (), (), ())  # of a target that cannot even be set up
 
 
-def _is_slight(row: Comparison, usual: Comparison | None) -> bool:
-    return bool(usual and row.max_abs and row.max_abs <= PEAK * (usual.limit_rms or 0))
+class Lab(ABC):
+    least_size: dict[str, int] = {}  # below which shrinking would only find another fault
+    most_explained = 16  # failures that need the same changes
 
-
-@dataclass
-class Lab:
-    measure: Callable[[list[Case]], list[Measurement]]
-    shaped: Callable[[Case], Case | None]  # None for sizes or values that the reference refuses
-    base: Case  # the example as given
-    space: Space
-    search: Search = field(default_factory=Search)
-    start: Case | None = None  # the small case that the others come from
-    ran: dict[Case, Measurement] = field(default_factory=dict)
-
-    def sizes(self, case: Case) -> dict[str, int]:
-        return self.space.sizes | dict(case.input.sizes)
-
-    def variant(self, case: Case, sizes: dict[str, int] | None = None, **changes: Any) -> Case | None:
-        if any(size not in self.search.sizes.get(name, [size]) for name, size in (sizes or {}).items()):
-            return None
-        every = self.sizes(case) | (sizes or {})
-        moved = tuple((name, size) for name, size in every.items() if size != self.space.sizes[name])
-        return self.shaped(case.but(sizes=moved, **changes))
+    def __init__(
+        self,
+        session: Session,
+        requested: list[Case],
+        search: Search,
+        on_run: Callable[[], Any] = lambda: None,
+    ) -> None:
+        self.session, self.requested, self.search, self._on_run = session, requested, search, on_run
+        self.probes: dict[Case, Measurement] = {}  # the generated cases, without those that shrinking tries
+        in_eager = self.run(case.in_eager() for case in requested)
+        self.working = [each.case for each in in_eager if each.ran]
+        self.given = (self.working or [in_eager[0].case])[0]
+        self.dtypes = tuple(
+            dict.fromkeys(case.dtype for case in self.working if case.input.item == self.given.input.item)
+        )
+        # Eager and small, with plain input. Every generated case starts from it, and is shrunk towards it.
+        self.base = self.given
 
     def run(self, cases: Iterable[Case | None]) -> list[Measurement]:
+        """Several workers may share them, each with its own state of the target."""
+        return self.session.measure_all(dict.fromkeys(filter(None, cases)), True, self._on_run, MOST_CRASHES)
+
+    def one(self, case: Case) -> Measurement:
+        """Always in the same worker."""
+        return self.session.measure_all([case], False, self._on_run)[0]
+
+    def probe(self, cases: Iterable[Case | None]) -> list[Measurement]:
+        """Runs generated cases, whose failures then count."""
         chosen = list(dict.fromkeys(filter(None, cases)))
-        self.ran |= zip(chosen, self.measure(chosen), strict=True)
-        return [self.ran[case] for case in chosen]
+        for case in (case for case in chosen if case.repeat and not case.usage.side_stream):
+            self.one(case)  # these look for state
+        measured = self.run(sorted(chosen, key=lambda case: -case.elements))  # the slowest first
+        found = {each.case: each for each in measured}
+        self.probes |= {case: found[case] for case in chosen}
+        return [found[case] for case in chosen]
+
+    def profile_of(self, case: Case) -> Profile:
+        try:
+            return self.session.remembered(Describe(case))
+        except (JobFailed, NotApplicable):
+            return UNKNOWN
+
+    @property
+    def profile(self) -> Profile:
+        return self.profile_of(self.base)
+
+    @property
+    def bases(self) -> list[Case]:
+        """The base in each dtype, since a kernel may have a path of its own for each."""
+        return [self.base.but(dtype=dtype) for dtype in dict.fromkeys([self.base.dtype, *self.dtypes])]
+
+    def varies(self, axis: str) -> bool:
+        return axis in self.search.axes
 
     def passes(self, case: Case | None) -> bool:
-        return any(each.is_right and each.having("ok") for each in self.run([case]))
+        return case is not None and self.one(case).is_right and bool(self.one(case).having("ok"))
 
-    def is_let_off(self, failure: Measurement) -> bool:
-        return self._is_residue(failure) or self._is_torchs_own(failure)
-
-    def _is_torchs_own(self, failure: Measurement) -> bool:
-        """A target that calls torch's fused attention can do nothing about that op's faults."""
-        may_be = self.space.has_products and not failure.evidence.launches and failure.case != self.base
-        return may_be and self.measure([failure.case.but(steadied=PLAIN_ATTENTION)])[0].is_right
-
-    def _is_residue(self, failure: Measurement) -> bool:
-        """At a tiny size a result may cancel, and leave an error that the usual size would be allowed."""
-        usual, own = self.sizes(self.start or self.base), self.sizes(failure.case)
-        rows = {name: failure.tensors[name] for name in failure.faulty}
-        is_finite = all(row.verdict == "wrong" and not row.nan + row.inf for row in rows.values())
-        if own == usual or any(own[name] > usual[name] for name in own) or not is_finite:
-            return False
-        return any(
-            all(_is_slight(row, fuller.tensors.get(name)) for name, row in rows.items())
-            for fuller in self.run([self.variant(failure.case, usual)])
+    def cures(self, failure: Measurement, **changes: Any) -> bool:
+        """Whether this change mends every tensor that is wrong."""
+        control = self.one(failure.case.but(repeat=False, **changes))
+        if not failure.ran:
+            return control.is_right
+        return all(
+            name in control.tensors and failure.tensors[name].is_cured_in(control.tensors[name])
+            for name in failure.faulty
         )
 
-    def fails(self, case: Case | None) -> bool:
-        """Among a hundred cases, one may pass its limit by chance. It would not do so on other values too."""
-        for measurement in self.run([case]):
-            worst = max((measurement.tensors[name].excess for name in measurement.faulty), default=None)
-            if worst is None or self.is_let_off(measurement):
-                return False
-            if worst <= CERTAINLY and not measurement.having("unwritten"):
-                seeds = range(measurement.case.seed + 1, measurement.case.seed + 1 + OTHER_SEEDS)
-                return any(self.measure([measurement.case.but(seed=seed)])[0].faulty for seed in seeds)
-            return True
+    @abstractmethod
+    def settle(self) -> None:
+        """Chooses the base."""
+
+    @abstractmethod
+    def sizes(self, case: Case) -> dict[str, int]: ...
+
+    @abstractmethod
+    def variant(self, case: Case, sizes: dict[str, int] | None = None, **changes: Any) -> Case | None:
+        """None for sizes or values that the op does not take."""
+
+    @abstractmethod
+    def try_inputs(self) -> None:
+        """Probes with other sizes and values."""
+
+    @abstractmethod
+    def ragged(self, base: Case) -> list[Case]:
+        """Where an access is most likely to run past a tensor's end."""
+
+    def preceded(self, base: Case) -> list[Case]:
+        """Those for which the op can make earlier calls of other sizes."""
+        return []
+
+    def to_pair(self, base: Case) -> Iterator[Case]:
+        """The passing probes that are worth trying again in inference and in fine-tuning."""
+        return (case for case, each in self.probes.items() if each.is_right and case.but(layout=None) == base)
+
+    def is_doubtful(self, failure: Measurement) -> bool:
+        """Whether a generated case may fail through no fault of the target's."""
         return False
+
+    def meets_a_hardware_limit(self, raised: Measurement) -> bool:
+        """Whether an error that is no refusal comes from the size of a grid."""
+        return False
+
+    def size_words(self, name: str, size: int) -> str:
+        return f"{name} = {size}"

@@ -1,88 +1,164 @@
-"""Makes a failing case as simple as it can be, and finds a passing one beside it."""
+"""The one experiment: put a choice back, and see whether the failure goes. Then make the sizes small."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from normlab.core.cases import Case
+from normlab.core.measurement import Measurement
+from normlab.engine.axes import AXES, BY_NAME
 from normlab.engine.lab import Lab
+from normlab.engine.symptoms import Sign, Symptom
 
-MOST_TRIES = 50
+MOST_TRIES = 40
 MOST_NEIGHBOURS = 16
-# Each choice that a case can have, with its value when it is not made.
-UNMADE: dict[str, Any] = {"config": None, "change": None, "number": None, "gradient_offset": 0}
+MOST_ELEMENTS = 2**23  # of a case that is tried on the way down
 
 
 @dataclass(frozen=True)
 class Shrunk:
-    failing: Case
-    passing: Case | None
+    failure: Measurement
+    symptom: Symptom
+    needs: tuple[str, ...]  # the axes without which it passes
+    origin: Measurement  # the failure that was first seen
+    passing: Case | None = None  # one step away
+    edge: str | None = None  # the size in which `passing` differs, if it does
+
+    @property
+    def case(self) -> Case:
+        return self.failure.case
+
+    def needs_any(self, *groups: str) -> bool:
+        return any(BY_NAME[name].group in groups for name in self.needs)
 
 
-def _undone(lab: Lab, case: Case) -> Iterator[Case | None]:
-    return (
-        lab.variant(case, **{name: plain})
-        for name, plain in UNMADE.items()
-        if case.but(**{name: plain}) != case
-    )
+def isolate(lab: Lab, origin: Measurement, symptom: Symptom) -> Shrunk:
+    """A choice whose absence proves nothing, as when the target then refuses, stays and is not blamed."""
+    failure, needs = origin, []
+    for axis in AXES if lab.one(lab.base).ran else ():
+        case = axis.put_back(lab, failure.case)
+        if case in (None, failure.case) or not (axis.is_worth_a_compile or failure.case.mode == "eager"):
+            continue
+        assert case is not None
+        control = lab.one(case)
+        if cured := symptom.cured_in(control, failure):
+            needs.append(axis.name)
+            symptom = cured
+            simpler = map(lab.one, axis.simpler(failure.case) if case.mode == "eager" else ())
+            failure = next((each for each in simpler if symptom.left_in(each) == symptom), failure)
+        elif (left := symptom.left_in(control)) and control.ran == failure.ran:
+            failure, symptom = control, left
+    if needs and failure is not origin:  # a choice that was needed may not be any more
+        return replace(isolate(lab, failure, symptom), origin=origin)
+    return Shrunk(failure, symptom, tuple(needs), origin)
 
 
 def _smaller_sizes(size: int) -> list[int]:
     """A fault mostly starts just past a power of two. Size 1, where much degenerates, comes last."""
     past_powers = [2**exponent + 1 for exponent in range(1, size.bit_length())]
-    return [
-        each
-        for each in dict.fromkeys([2, *past_powers[:3], *past_powers[3::2], 6, 48, size // 2, 1])
-        if 0 < each < size
-    ]
+    tried = dict.fromkeys([2, *past_powers[:3], *past_powers[3::2], 6, 48, size // 2, 1])
+    return [each for each in tried if 0 < each < size]
 
 
-def _simpler(lab: Lab, case: Case) -> Iterator[Case | None]:
-    yield from _undone(lab, case)
-    for name, size in lab.sizes(case).items() if "sizes" in lab.search.axes else ():
-        smaller = lab.search.sizes.get(name) or _smaller_sizes(size)
-        yield from (lab.variant(case, {name: each}) for each in smaller if each < size)
+def _smaller(lab: Lab, case: Case) -> Iterator[Case | None]:
+    for name, size in lab.sizes(case).items():
+        sizes = lab.search.sizes.get(name) or _smaller_sizes(size)
+        yield from (
+            lab.variant(case, {name: each}) for each in sizes if lab.least_size.get(name, 1) <= each < size
+        )
 
 
-def _neighbours(lab: Lab, case: Case) -> Iterator[Case | None]:
-    yield from _undone(lab, case)
-    sizes = lab.sizes(case) if "sizes" in lab.search.axes else {}
+def _neighbours(lab: Lab, case: Case) -> Iterator[tuple[str, Case]]:
+    sizes, usual = lab.sizes(case), lab.sizes(lab.base)
     steps = {
-        name: [size - 1, size + 1, 1 << size.bit_length() - 1, 1 << size.bit_length(), lab.space.sizes[name]]
+        name: [size - 1, size + 1, 1 << max(size.bit_length() - 1, 0), 1 << size.bit_length(), usual[name]]
         for name, size in sizes.items()
     }
     for nearest in zip(*steps.values(), strict=True):
-        moves = ({name: size} for name, size in zip(steps, nearest, strict=True) if 0 < size != sizes[name])
-        yield from (lab.variant(case, move) for move in moves)
+        for name, size in zip(steps, nearest, strict=True):
+            is_other = lab.least_size.get(name, 1) <= size != sizes[name]
+            if is_other and (found := lab.variant(case, {name: size})):
+                yield name, found
 
 
-def _at_threshold(lab: Lab, case: Case, name: str) -> Case:
+def _control(lab: Lab, shrunk: Shrunk, failure: Measurement) -> Case | None:
+    """The failure with the first thing that it needs put back, other than its sizes, if that cures it."""
+    name = next((name for name in shrunk.needs if name not in ("sizes", "dtype")), None)
+    case = BY_NAME[name].put_back(lab, failure.case) if name else None
+    return case if case and shrunk.symptom.cured_in(lab.one(case), failure) else None
+
+
+def _shows(lab: Lab, shrunk: Shrunk, case: Case | None) -> bool:
+    """As clearly, and for the same reason."""
+    if case is None or case.elements > MOST_ELEMENTS:
+        return False
+    seen, was = lab.one(case), shrunk.failure
+    if not shrunk.symptom.left_in(seen) or seen.ran != was.ran:
+        return False
+    if shrunk.symptom.sign == Sign.RESULT:
+        is_fainter = was.is_clearly_wrong and not seen.is_clearly_wrong
+        if (
+            is_fainter
+            or bool(seen.having("unwritten")) != bool(was.having("unwritten"))
+            or lab.is_doubtful(seen)
+        ):
+            return False
+    return set(shrunk.needs) <= {"sizes", "dtype"} or _control(lab, shrunk, seen) is not None
+
+
+def _at_threshold(lab: Lab, case: Case, name: str, shows: Callable[[Case], bool]) -> Case:
     """Bisects a size that is still large."""
     right, wrong = lab.sizes(case)[name] // 2, lab.sizes(case)[name]
     while wrong > right + 1 and wrong > 8:
         middle = wrong - 1 if (wrong - 1).bit_count() == 1 else (right + wrong) // 2
         smaller = lab.variant(case, {name: middle})
-        if smaller and lab.fails(smaller):
+        if smaller and shows(smaller):
             case, wrong = smaller, middle
         else:
             right = middle
     return case
 
 
-def shrink(lab: Lab, case: Case) -> Shrunk:
-    tried: set[Case] = set()
+def is_costly(failure: Measurement) -> bool:
+    """Each try would take a compile, or perhaps a new worker."""
+    return failure.case.mode != "eager" or bool(failure.having("crashed"))
 
-    def still_fails(candidate: Case) -> bool:
-        if candidate in tried or len(tried) >= MOST_TRIES:
+
+def with_control(lab: Lab, shrunk: Shrunk) -> Shrunk:
+    """With a passing case that takes no search."""
+    passing = _control(lab, shrunk, shrunk.failure)
+    if passing is None and shrunk.needs:
+        passing = BY_NAME[shrunk.needs[0]].put_back(lab, shrunk.case)
+    is_right = passing and shrunk.symptom.cured_in(lab.one(passing), shrunk.failure)
+    return replace(shrunk, passing=passing if is_right else None)
+
+
+def minimise(lab: Lab, shrunk: Shrunk, is_of_its_kind: Callable[[Shrunk], bool]) -> Shrunk:
+    """At its smallest sizes, and beside its nearest passing case."""
+    case, tried = shrunk.case, set[Case]()
+    if is_costly(shrunk.failure) or not lab.varies("sizes") or not lab.one(lab.base).ran:
+        return with_control(lab, shrunk)
+
+    def shows(candidate: Case) -> bool:
+        return _shows(lab, shrunk, candidate) and is_of_its_kind(replace(shrunk, failure=lab.one(candidate)))
+
+    def is_still_failing(candidate: Case | None) -> bool:
+        if candidate is None or candidate in tried or len(tried) >= MOST_TRIES:
             return False
         tried.add(candidate)
-        return lab.fails(candidate)
+        return shows(candidate)
 
-    is_costly = lab.run([case])[0].having("crashed")  # each try may take a new worker
-    while not is_costly and (simpler := next(filter(still_fails, filter(None, _simpler(lab, case))), None)):
-        case = simpler
-    for name in lab.space.sizes if "sizes" in lab.search.axes and not is_costly else ():
-        case = _at_threshold(lab, case, name)
-    near = itertools.islice(filter(None, _neighbours(lab, case)), 0 if is_costly else MOST_NEIGHBOURS)
-    return Shrunk(case, next(filter(lab.passes, near), None))
+    while smaller := next(filter(is_still_failing, _smaller(lab, case)), None):
+        case = smaller
+    for name in lab.sizes(case) if "sizes" in shrunk.needs or not shrunk.needs else ():
+        case = _at_threshold(lab, case, name, shows)
+    small = with_control(lab, replace(shrunk, failure=lab.one(case)))
+    near = _neighbours(lab, case) if "sizes" in shrunk.needs or not small.passing else iter(())
+    for name, other in itertools.islice(near, MOST_NEIGHBOURS):
+        if (
+            other.elements <= MOST_ELEMENTS
+            and not small.symptom.left_in(lab.one(other))
+            and lab.passes(other)
+        ):
+            return replace(small, passing=other, edge=name)
+    return small

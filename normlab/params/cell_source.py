@@ -1,12 +1,15 @@
 """Finds the source that a live function was compiled from, in a file or in a notebook's cells."""
 
+import ast
 import dis
 import functools
 import linecache
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -24,6 +27,21 @@ def executed_cells() -> list[str]:
         return list(shell.history_manager.input_hist_parsed)
     script = getattr(sys.modules["__main__"], "__file__", "")
     return [Path(script).read_text()] if script.endswith(".py") else []
+
+
+def statements_run() -> list[tuple[ast.stmt, str]]:
+    """Each top-level statement of the cells run so far, or of the running script, with its text."""
+    shell = running_shell()
+    found = []
+    for cell in shell.history_manager.input_hist_raw if shell else executed_cells():
+        with suppress(SyntaxError, ValueError):
+            lines = re.sub(r"(?m)^[%!].*", "", cell).splitlines()
+            for statement in ast.parse("\n".join(lines)).body:
+                first = min(each.lineno for each in [statement, *getattr(statement, "decorator_list", [])])
+                text = "\n".join(lines[first - 1 : statement.end_lineno])
+                is_alone = ";" not in text
+                found.append((statement, text if is_alone else ast.unparse(statement)))
+    return found
 
 
 def file_name(code: CodeType) -> str:

@@ -4,6 +4,8 @@ import functools
 import hashlib
 import inspect
 import json
+import os
+import pickle
 import re
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,8 @@ from typing import Any
 from normlab.core.cleanup import ScratchFolder
 from normlab.core.errors import UsageError
 from normlab.core.privacy import scrub
-from normlab.core.targets import live_folder
-from normlab.params import rebuilding
 from normlab.params.cell_source import file_name
-from normlab.params.recipes import Call, innermost, installed_name
+from normlab.params.recipes import innermost, installed_name
 
 
 @functools.cache
@@ -61,26 +61,9 @@ def _installed_target(value: Any) -> str:
     return f"{found[0]}:{found[1]}" + ".apply" * is_apply
 
 
-def _source(value: Any, storages: dict[int, Call], small_views: dict[int, Any]) -> dict[str, Any]:
-    """For a reproducer script. It is written now, since the object may change before one is asked for."""
-    from normlab.params.live_source import Writer
-
-    writer = Writer(storages, small_views)
-    try:
-        expression = writer.write(value)
-    except Exception as error:  # the check itself does not need it
-        expression = f"sys.exit('Define this object here: it has no source form ({type(error).__name__}).')"
-        writer.definitions.clear()
-    return {
-        "expression": expression,
-        "definitions": writer.definitions,
-        "storage_list": writer.storage_list,
-        "storages": [storage.args for storage in storages.values()],
-    }
-
-
 def target_of(value: Any, label: str = "") -> str:
     """It changes with the value and all the user's code that it reaches. `label` names what has no name."""
+    from normlab.params.live_source import written_out
     from normlab.params.packing import Packer, search_path  # a worker may lack cloudpickle
 
     if target := _installed_target(value):
@@ -94,21 +77,12 @@ def target_of(value: Any, label: str = "") -> str:
     except Exception as error:
         reason = scrub(str(error)).strip().partition("\n")[0][:300]
         raise UsageError(f"{name} cannot be checked: {reason}") from None
-    digest = hashlib.sha256(packed + packer.imports.digest().encode()).hexdigest()[:24]
+    digest = hashlib.sha256(packed).hexdigest()[:24]
     folder = Path(_folder().name) / f"normlab-live-{digest}"
     folder.mkdir(exist_ok=True)
     (folder / "object.pickle").write_bytes(packed)
-    (folder / "imports.json").write_text(json.dumps({"path": search_path(), "homes": packer.homes()}))
-    (folder / "source.json").write_text(json.dumps(_source(value, packer.storages, packer.small_views)))
+    (folder / "imports.json").write_text(json.dumps({"path": search_path(), "packages": packer.packages()}))
+    size = sum(os.path.getsize(storage.args[0]) for storage in packer.storages.values())
+    # Now, since the object may change before a reproducer is asked for.
+    (folder / "source.pickle").write_bytes(pickle.dumps(written_out(value, size)))
     return f"{folder}/{name}"
-
-
-def save_tensors(value: Any, file: str) -> None:
-    """Saves what a reproducer script loads when the tensors in `value` are too large to embed."""
-    import torch
-
-    storages = json.loads(Path(live_folder(target_of(value)), "source.json").read_text())["storages"]
-    contents = [(rebuilding.storage(*storage), storage[1]) for storage in storages]
-    torch.save(
-        [torch.empty(0, dtype=torch.uint8, device=device).set_(each) for each, device in contents], file
-    )

@@ -1,373 +1,225 @@
-"""Writes Python source that makes a live object again, from its present code and values.
-
-Each definition has a provisional name, NAME__TAG__, so that the definitions of several objects can be merged.
-"""
+"""Writes out the code behind a live object, for a reproducer: its cells, and the values that they use."""
 
 import ast
-import base64
-import copyreg
-import dataclasses
-import enum
 import hashlib
+import importlib
 import inspect
-import marshal
-import math
+import io
+import pickle
 import re
 import sys
 import textwrap
-import types
-from collections.abc import Callable
-from typing import Any, cast, get_origin
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
 
-from normlab.params import rebuilding
-from normlab.params.function_syntax import Relinker, syntax_of
-from normlab.params.packing import ADDED_ATTRIBUTES, global_names, kernel_source, module_contents, submodules
-from normlab.params.recipes import (
-    Call,
-    Decorated,
-    Named,
-    installed_name,
-    is_installed,
-    is_jitted,
-    method,
-    ops_named_in,
-    recipe,
-    registrations,
-)
+from normlab.core.privacy import public_path
+from normlab.core.sources import package_root
+from normlab.params.cell_source import source_of, statements_run
+from normlab.params.packing import global_names, submodules
+from normlab.params.recipes import innermost, is_installed, ops_named_in
 
-_RESTORE = '''def {name}(value, state):
-    """Gives an object the attributes that it had."""
-    if isinstance(value, torch.nn.Module):
-        torch.nn.Module.__init__(value)
-    getattr(value, "__setstate__", lambda state: vars(value).update(state))(state)
-    return value'''
-_MADE_BY_PYTHON = (
-    *("__module__", "__dict__", "__weakref__", "__doc__", "__annotations__", "__slots__", "__dataclass"),
-    *("_abc_impl", "__abstractmethods__", "__orig_bases__", "__parameters__", "__match_args__"),
-    *("__firstlineno__", "__static_attributes__", *ADDED_ATTRIBUTES),
-)
+MOST_SAVED_BYTES = 16 * 2**20
 
 
-def _provisional(name: str, *identity: Any) -> str:
-    word = re.sub(r"\W", "", name).rstrip("_") or "value"
-    word = word[1:] if word.startswith("__") else word  # a class would mangle it
-    return f"{word}__{hashlib.sha256(repr((name, identity)).encode()).hexdigest()[:8]}__"
+@dataclass
+class Written:
+    expression: str = ""
+    statements: list[str] = field(default_factory=list)
+    files: dict[str, bytes] = field(default_factory=dict)  # what `saved_object` reads
 
 
-def _expression(source: str) -> ast.expr:
-    return ast.parse(source, mode="eval").body
+def search_line(file: Path) -> str:
+    """Lets a script import that file, from the folder where the check was run or from the file's own."""
+    depth = len(file.relative_to(package_root(file)).parts)
+    return f"sys.path.insert(0, {str(Path(*Path(public_path(file)).parts[:-depth]))!r})"
 
 
-def _is_constant(value: Any) -> bool:
-    return value is None or value is ... or type(value) in (bool, int, float, complex, str, bytes)
+def _is_literal(value: Any) -> bool:
+    with suppress(Exception):
+        return type(value).__module__ == "builtins" and ast.literal_eval(repr(value)) == value
+    return False
 
 
-def _shortest_home(module: str, path: str) -> str:
-    """Such as torch.nn for torch.nn.modules.linear."""
-    parts, name = module.split("."), path.partition(".")[0]
-    homes = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
-    wanted = getattr(sys.modules[module], name)
-    return next((home for home in homes if vars(sys.modules[home]).get(name) is wanted), module)
+def _own_name(value: Any) -> str:
+    return re.sub(r"\W", "", getattr(innermost(value), "__name__", type(value).__name__)).replace(
+        "lambda", "kernel"
+    )
 
 
-def _was_written(cls: type, name: str) -> bool:
-    """Whether the member is the user's, and not one that Python or a dataclass adds."""
-    member = vars(cls)[name]
-    if name.startswith(_MADE_BY_PYTHON) or name in vars(cls).get("__dataclass_fields__", ()):
-        return False
-    if dataclasses.is_dataclass(cls) and inspect.isfunction(member):
-        return inspect.unwrap(member).__code__.co_filename != "<string>"
-    return not inspect.ismemberdescriptor(member)
+def _home(value: Any) -> ModuleType | None:
+    """The module that it can be imported from under its own name."""
+    home = sys.modules.get(getattr(innermost(value), "__module__", None) or "")
+    return (
+        home
+        if home and home.__name__ != "__main__" and getattr(home, _own_name(value), None) is value
+        else None
+    )
 
 
-class Writer:
-    def __init__(self, storages: dict[int, Call], small_views: dict[int, Any]) -> None:
-        self._small_views = small_views
-        self.definitions: dict[str, str] = {}  # by provisional name, each after what it needs
-        self.storage_list = _provisional("storages", [each.args for each in storages.values()])
-        self._storages = list(storages)  # their addresses
-        self._names: dict[int, tuple[str, Any]] = {}  # the value is held so that its id stays its own
-        self._kernel_sources: dict[int, str] = {}
-        self._waiting: list[Callable[[], Any]] = []
+def _binds(statement: ast.stmt, name: str) -> bool:
+    targets = getattr(statement, "targets", [getattr(statement, "target", ast.Pass())])
+    names = [
+        node.id
+        for target in targets
+        for node in ast.walk(target)
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    ]
+    return name in (getattr(statement, "name", None), *names)
 
-    def write(self, value: Any) -> str:
-        """An expression for the value. What it needs is added to `definitions`."""
-        expression = self.expression(value)
-        for step in self._waiting:  # it grows meanwhile
-            step()
-        return expression
 
-    def variable(self, value: Any, name: str, scope: int) -> str:
-        """The name for a global that a function reads. It is defined later, which allows for cycles."""
-        if isinstance(value, types.ModuleType) and is_installed(value):
-            return self._module(value.__name__, name)
-        is_definition = callable(value) and getattr(inspect.unwrap(value), "__name__", name) == name
-        variable = _provisional(name, id(value) if is_definition else scope)
-        self._waiting.append(lambda: self._define(value, variable))
-        return variable
+def _cell_statements(name: str) -> list[str]:
+    """The one that defined it, with those that it builds on, and later ones such as `op.register_fake`."""
+    found: list[str] = []
+    for statement, text in reversed(statements_run()):
+        if _binds(statement, name):
+            found.insert(0, text)
+            if name not in global_names(
+                compile(ast.unparse(getattr(statement, "value", ast.Pass())), "", "exec")
+            ):
+                return found
+        elif re.match(rf"@?{name}\.register", text):
+            found.insert(0, text)
+    return []
 
-    def _module(self, module: str, name: str = "") -> str:
-        if module == "triton.language" and not name:
-            name = "tl"
-        if not name or module == name:
-            self.definitions.setdefault(f"import {module}", f"import {module}")
-            return module
-        variable = _provisional(name, module)
-        self.definitions.setdefault(variable, f"import {module} as {variable}")
-        return variable
 
-    def _define(self, value: Any, variable: str) -> str:
-        if variable in self.definitions:
-            return variable
-        if id(value) in self._names or _is_constant(value):
-            source = self.expression(value)
-        else:
-            self._names[id(value)] = variable, value
-            source = self._source(value, variable)
-        if source != variable:
-            self.definitions[variable] = f"{variable} = {source}"
-        return variable
+def _definition(function: Any) -> Any:
+    """The syntax of a def or a lambda."""
+    text, code = source_of(function.__code__) or ("", function.__code__)
+    spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if c or d]
 
-    def expression(self, value: Any) -> str:
-        import torch
-
-        if type(value) is float and not math.isfinite(value):
-            return f"float('{value}')"
-        if _is_constant(value):
-            return repr(value)
-        if id(value) in self._names:
-            return self._names[id(value)][0]
-        is_code = callable(value) and not installed_name(value) and not inspect.isbuiltin(value)
-        if isinstance(value, torch.Tensor) or (is_code and not inspect.ismethod(value)):
-            name = getattr(value, "__name__", getattr(value, "_name", type(value).__name__.lower()))
-            name = "function" if name == "<lambda>" else name
-            return self._define(value, _provisional(name, id(value)))
-        return self._source(value, "")
-
-    def _source(self, value: Any, variable: str) -> str:
-        """An expression, or `variable` once a statement has defined that."""
-        import torch
-
-        if isinstance(value, Call):
-            return self._call(value)
-        if isinstance(value, torch.UntypedStorage):
-            return self._storage(value)
-        if id(value) in self._small_views:
-            like = {"dtype": value.dtype, "device": str(value.device)}
-            blank = Call(torch.empty_strided, tuple(value.shape), value.stride(), **like)
-            filled = method(blank, "copy_", method(self._small_views[id(value)][1], "detach"))
-            return self._call(method(filled, "requires_grad_", value.requires_grad))
-        if name := installed_name(value):
-            return self._call(Named(*name))
-        if made := recipe(value):
-            return self._from_recipe(value, made, variable)
-        if isinstance(value, types.FunctionType):
-            return self._function(value, variable, [])
-        if isinstance(value, type):
-            return self._class(value, variable)
-        if type(value) in (tuple, list, set, frozenset):
-            items = ", ".join(map(self.expression, value))
-            forms: dict[type, str] = {tuple: f"({items}{',' * (len(value) == 1)})", list: f"[{items}]"}
-            return forms.get(type(value), f"{type(value).__name__}([{items}])")
-        if type(value) in (dict, types.MappingProxyType):
-            return (
-                "{" + ", ".join(f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items()) + "}"
-            )
-        if isinstance(value, torch.dtype):
-            return str(value)
-        if isinstance(value, types.ModuleType):
-            return self._call(Call(Named("types", "SimpleNamespace"), **module_contents(vars(value))))
-        return self._instance(value)
-
-    def _storage(self, storage: Any) -> str:
-        return f"{self.storage_list}[{self._storages.index(storage._cdata)}]"
-
-    def _call(self, call: Call) -> str:
-        if call.function is rebuilding.resolve:
-            module, path, *needed = call.args
-            for each in needed:
-                self.expression(each)
-            module = _shortest_home(module, path) if path else module
-            return path if module == "builtins" else ".".join(filter(None, [self._module(module), path]))
-        if call.function is rebuilding.provide_op:
-            return ", ".join(self._module(module) for module in call.args[1])
-        if call.function is getattr:
-            return f"{self.expression(call.args[0])}.{call.args[1]}"
-        arguments = [
-            *map(self.expression, call.args),
-            *(f"{k}={self.expression(v)}" for k, v in call.kwargs.items()),
-        ]
-        return f"{self.expression(call.function)}({', '.join(arguments)})"
-
-    def _from_recipe(self, value: Any, made: Call, variable: str) -> str:
-        def register() -> None:
-            for number, call in enumerate(registrations(value)):
-                self.definitions[f"{variable} {number}"] = self._call(call)
-
-        self._waiting.append(register)
-        decorators, inner = [], value
-        layer: Call | None = made
-        while isinstance(layer, Decorated):
-            if is_jitted(inner):
-                self._kernel_sources[id(inner.fn.__code__)] = kernel_source(inner)
-            decorators.append(layer.function)
-            inner = layer.args[0]
-            layer = recipe(inner)
-        if decorators and variable and isinstance(inner, types.FunctionType) and not installed_name(inner):
-            return self._function(inner, variable, decorators)
-        return self._call(made)
-
-    def _function(self, function: types.FunctionType, variable: str, decorators: list[Any]) -> str:
-        node = self._definition(function)
-        if node is None or isinstance(node, ast.Lambda):
-            source = ast.unparse(node) if node else self._bytecode(function)
-            for decorator in reversed(decorators):
-                source = f"{self.expression(decorator)}({source})"
-            return source
-        node.name = variable
-        if any(getattr(decorator, "kwargs", {}).get("schema") for decorator in decorators):
-            self._annotate(node, function)
-        node.decorator_list = [_expression(self.expression(decorator)) for decorator in decorators]
-        self.definitions[variable] = ast.unparse(node)
-        for name, held in vars(function).items():
-            if not name.startswith(("__", *ADDED_ATTRIBUTES)):
-                self.definitions[f"{variable}.{name}"] = f"{variable}.{name} = {self.expression(held)}"
-        return variable
-
-    def _definition(self, function: types.FunctionType) -> Any:
-        """With its defaults as they are now, and with only those annotations that Triton reads."""
-        kernel_text = self._kernel_sources.get(id(function.__code__))
-        node = syntax_of(function.__code__, kernel_text)
-        if node is None:
-            return None
-        self._waiting += [lambda op=op: self.expression(op) for op in ops_named_in(function.__code__)]
-        body, arguments, keywords = (
-            Relinker(self.variable, function),
-            node.args,
-            function.__kwdefaults__ or {},
-        )
-        self._import_submodules(function, body)
-        node.body = body.visit(node.body) if isinstance(node, ast.Lambda) else [*map(body.visit, node.body)]
-        node.decorator_list, node.returns = [], None
-        arguments.defaults = [_expression(self.expression(each)) for each in function.__defaults__ or ()]
-        arguments.kw_defaults = [
-            _expression(self.expression(keywords[each.arg])) if each.arg in keywords else None
-            for each in arguments.kwonlyargs
-        ]
-        for argument in [each for each in ast.walk(arguments) if isinstance(each, ast.arg)]:
-            annotation = function.__annotations__.get(argument.arg) if kernel_text else None
-            argument.annotation = _expression(self.expression(annotation)) if annotation else None
-        return node
-
-    def _annotate(self, node: ast.FunctionDef, function: types.FunctionType) -> None:
-        """Up to torch 2.11, triton_op reads the annotations even when it is given a schema."""
-        self._module("typing")
-        hints = {
-            name: _expression(repr(hint) if get_origin(hint) else self.expression(hint))
-            for name, hint in function.__annotations__.items()
-        }
-        node.returns = hints.get("return")
-        for argument in [each for each in ast.walk(node.args) if isinstance(each, ast.arg)]:
-            argument.annotation = hints.get(argument.arg)
-
-    def _import_submodules(self, function: types.FunctionType, body: Relinker) -> None:
-        for module in submodules(function.__code__, [value for value, _ in body.outer.values()]):
-            if not module.__name__.startswith(("torch.", "triton.")) or module.__name__.count(".") > 1:
-                self._module(module.__name__, module.__name__)
-
-    def _bytecode(self, function: types.FunctionType) -> str:
-        """For a function whose source is gone."""
-
-        def nameless(code: types.CodeType) -> types.CodeType:
-            constants = [
-                nameless(each) if isinstance(each, types.CodeType) else each for each in code.co_consts
-            ]
-            return code.replace(co_filename="<script>", co_consts=tuple(constants))
-
-        blob = base64.urlsafe_b64encode(marshal.dumps(nameless(function.__code__))).decode()
-        code = Call(Named("marshal", "loads"), Call(Named("base64", "urlsafe_b64decode"), blob))
-        scope = {
-            name: function.__globals__[name]
-            for name in global_names(function.__code__)
-            if name in function.__globals__
-        }
-        scope |= {"__builtins__": Call(vars, Call(__import__, "builtins"))}
-        cells = tuple(
-            Call(Named("types", "CellType"), cell.cell_contents) for cell in function.__closure__ or ()
-        )
-        return self._call(
-            Call(Named("types", "FunctionType"), code, scope, None, function.__defaults__, cells)
-        )
-
-    def _class(self, cls: Any, variable: str) -> str:
-        if issubclass(cls, enum.Enum):
-            return self._call(Call(cls.__base__, cls.__name__, {each.name: each.value for each in cls}))
-        if issubclass(cls, tuple) and "_fields" in vars(cls):
-            defaults = tuple(cls._field_defaults.values())
-            return self._call(
-                Call(Named("collections", "namedtuple"), cls.__name__, cls._fields, defaults=defaults)
-            )
-        bases = ", ".join(self.expression(base) for base in cls.__bases__ if base is not object)
-        lines, header = [], f"class {variable}({bases}):".replace("():", ":")
-        if "__dataclass_fields__" in vars(cls):
-            decorator = Call(Named("dataclasses", "dataclass"), frozen=cls.__dataclass_params__.frozen)
-            header = f"@{self._call(decorator)}\n{header}"
-            lines += [self._field(field) for field in dataclasses.fields(cls)]
-        lines += [self._member(name, member) for name, member in vars(cls).items() if _was_written(cls, name)]
-        body = textwrap.indent("\n".join(lines or ["pass"]), "    ")
-        self.definitions[variable] = ast.unparse(ast.parse(f"{header}\n{body}"))
-        return variable
-
-    def _field(self, field: dataclasses.Field[Any]) -> str:
-        options = {name: getattr(field, name) for name in ("default", "default_factory", "kw_only")}
-        given = {name: held for name, held in options.items() if held is not dataclasses.MISSING}
-        return f"{field.name}: object = {self._call(Call(Named('dataclasses', 'field'), **given))}"
-
-    def _member(self, name: str, member: Any) -> str:
-        is_wrapped = type(member) in (staticmethod, classmethod) or (
-            type(member) is property and not member.fset
-        )
-        function: Any = getattr(member, "__func__", getattr(member, "fget", None)) if is_wrapped else member
-        decorators = [type(member).__name__] * is_wrapped
-        is_own = (
-            isinstance(function, types.FunctionType) and not installed_name(function) and not recipe(function)
-        )
-        node = self._definition(function) if is_own else None
+    def is_it(node: Any) -> bool:
         if isinstance(node, ast.FunctionDef):
-            node.name, node.decorator_list = name, [*map(_expression, decorators)]
-            return ast.unparse(node)
-        return f"{name} = {self.expression(Call(type(member), function) if is_wrapped else member)}"
+            return min([node.lineno, *(each.lineno for each in node.decorator_list)]) == code.co_firstlineno
+        body = node.body  # a line may have several lambdas
+        return node.lineno == code.co_firstlineno and all(
+            (body.lineno, body.col_offset) <= start and end <= (body.end_lineno, body.end_col_offset)
+            for start, end in spans
+        )
 
-    def _instance(self, value: Any) -> str:
+    kind = ast.Lambda if code.co_name == "<lambda>" else ast.FunctionDef
+    return next(node for node in ast.walk(ast.parse(text)) if isinstance(node, kind) and is_it(node))
+
+
+def _scope(*functions: Any) -> dict[str, Any]:
+    scope: dict[str, Any] = {}
+    for function in functions:
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        scope = function.__globals__ | scope | {name: cell.cell_contents for name, cell in cells}
+    return scope
+
+
+class _TheScript:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, ("__main__",)
+
+
+class _Writer:
+    def __init__(self, can_save: bool) -> None:
+        self.written, self._can_save = Written(), can_save
+        self._values: dict[str, Any] = {}
+        self._notebook = vars(sys.modules["__main__"])
+
+    def name_for(self, value: Any) -> str:
+        held = [
+            name for name, each in (self._values | self._notebook).items() if each is value and name[0] != "_"
+        ]
+        name = _own_name(value) if _own_name(value) in held or not held else held[0]
+        while self._values.get(name, value) is not value or (name == type(value).__name__ and not held):
+            name = f"{name.lower()}_"
+        self.define(name, value)
+        return name
+
+    def define(self, name: str, value: Any) -> None:
+        if name in self._values:
+            if self._values[name] is not value:
+                raise ValueError(f"{name} stands for two things")
+            return
+        self._values[name] = value
+        self.written.statements += self._statements(name, value)
+
+    def _with_needs(self, statements: list[str], scope: dict[str, Any], own: str = "") -> list[str]:
+        for code in (compile(text, "", "exec", dont_inherit=True) for text in statements):
+            used = {name: scope[name] for name in global_names(code) if name in scope and name[:2] != "__"}
+            for name, value in used.items():
+                if name != own:
+                    self.define(name, value)
+            for op in ops_named_in(code):
+                if callable(op):
+                    self.name_for(op)
+            self.written.statements += [
+                f"import {each.__name__}"
+                for each in submodules(code, used.values())
+                if each.__name__.partition(".")[0] not in ("torch", "triton")
+            ]
+        return statements
+
+    def _statements(self, name: str, value: Any) -> list[str]:
         import torch
 
-        if inspect.isroutine(value) and not isinstance(
-            getattr(value, "__self__", sys), types.ModuleType | None
-        ):
-            return f"{self.expression(cast(Any, value).__self__)}.{value.__name__}"
-        if isinstance(value, property):
-            return self._call(Call(property, value.fget, value.fset))
-        try:
-            reduced = copyreg.dispatch_table.get(type(value), lambda value: value.__reduce_ex__(4))(value)
-        except Exception:
-            return repr(f"an object of type {type(value).__name__}, which has no source form")
-        if isinstance(reduced, str):
-            return self._call(Named(getattr(value, "__module__", type(value).__module__), reduced))
-        make, arguments, state, items, pairs = cast(Any, (*reduced, None, None, None)[:5])
-        if make is vars(copyreg)["__newobj__"]:
-            make = Call(getattr, arguments[0], "__new__")
-        made = Call(make, *arguments)
-        if content := dict(pairs or ()) or list(items or ()):  # a subclass of dict or list
-            made = Call(make, *arguments, content) if isinstance(make, type) else Call(type(value), content)
-        if isinstance(value, torch.nn.Module):  # without its many empty tables of hooks
-            usual = vars(torch.nn.Module())
-            state = {
-                name: held
-                for name, held in state.items()
-                if name not in usual or (held or None) != (usual[name] or None)
-            }
-        if not state:
-            return self._call(made)
-        restore = _provisional("restore")
-        self.definitions.setdefault(restore, _RESTORE.format(name=restore))
-        return f"{restore}({self._call(made)}, {self.expression(state)})"
+        if _is_literal(value):
+            return [f"{name} = {value!r}"]
+        if home := value if isinstance(value, ModuleType) else _home(value):
+            taken = value.__name__ if home is value else _own_name(value)
+            line = (
+                f"from {home.__name__} " * (home is not value)
+                + f"import {taken}"
+                + f" as {name}" * (taken != name)
+            )
+            is_found = is_installed(home) or not getattr(home, "__file__", None)
+            return [line] if is_found else [search_line(Path(str(home.__file__))), line]
+        is_code = callable(value) and not isinstance(value, torch.nn.Module)
+        if is_code and self._notebook.get(name) is value and (statements := _cell_statements(name)):
+            return self._with_needs(statements, self._notebook)
+        if inspect.isclass(value):
+            methods = [getattr(each, "__func__", each) for each in vars(value).values()]
+            scope = vars(sys.modules[value.__module__]) | _scope(*filter(inspect.isfunction, methods))
+            text, own = textwrap.dedent(inspect.getsource(value)), value.__name__
+        elif inspect.isfunction(function := innermost(value)):
+            node, scope = _definition(function), _scope(function)
+            if function is value and isinstance(node, ast.FunctionDef):
+                node.decorator_list = []
+            own = getattr(node, "name", name)
+            text = f"{name} = " * isinstance(node, ast.Lambda) + ast.unparse(node)
+        else:
+            return self._saving(name, value)
+        return self._with_needs([text], scope, own) + [f"{name} = {own}"] * (name != own)
+
+    def _saving(self, name: str, value: Any) -> list[str]:
+        import torch
+
+        writer = self
+
+        class Pickler(pickle.Pickler):
+            def reducer_override(self, each: Any) -> Any:
+                is_code = inspect.isclass(each) or inspect.isfunction(innermost(each))
+                if is_code and not is_installed(sys.modules.get(innermost(each).__module__)):
+                    return getattr, (_TheScript(), writer.name_for(each))
+                return NotImplemented
+
+        if not self._can_save:
+            advice = (
+                f'# It is too large to carry. Save it beside this script: torch.save({name}, "{name}.pt")'
+            )
+            classes = {type(each) for each in getattr(value, "modules", list)()}
+            for each in (each for each in classes if not is_installed(sys.modules.get(each.__module__))):
+                self.name_for(each)
+            return [f'{advice}\n{name} = torch.load("{name}.pt", weights_only=False)']
+        stream = io.BytesIO()
+        torch.save(value, stream, SimpleNamespace(Pickler=Pickler, __name__="pickle"))  # type: ignore[arg-type]
+        key = f"{name} {hashlib.sha256(stream.getvalue()).hexdigest()[:6]}"
+        self.written.files[key] = stream.getvalue()
+        return [f"{name} = saved_object({key!r})"]
+
+
+def written_out(value: Any, tensor_bytes: int) -> Written:
+    writer = _Writer(can_save=tensor_bytes <= MOST_SAVED_BYTES)
+    try:
+        writer.written.expression = writer.name_for(value)
+    except Exception as error:  # the check itself does not need it
+        return Written(
+            f"sys.exit('Define this object here: it has no source form ({type(error).__name__}).')"
+        )
+    return writer.written

@@ -18,9 +18,9 @@ from typing import Any
 import cloudpickle
 
 from normlab.core.errors import UsageError
+from normlab.core.sources import is_library_file
 from normlab.params import rebuilding
 from normlab.params.cell_source import file_name, nested_code, source_of
-from normlab.params.imports import Imports, is_library_file
 from normlab.params.recipes import (
     Call,
     Named,
@@ -111,8 +111,7 @@ class Packer(cloudpickle.Pickler):
         self.storage_folder = storage_folder
         self.storages: dict[int, Call] = {}  # by address
         self._blanks: dict[int, Call] = {}  # likewise, for those of which only small views are needed
-        self.small_views: dict[int, tuple[Any, Any]] = {}  # each with the copy that travels
-        self.imports = Imports()
+        self._small_views: list[Any] = []  # held, so that no other storage takes an address of theirs
         self._namespaces: dict[int, Call] = {}
         self._kernel_sources: dict[int, str] = {}
         self._whole_modules: list[ModuleType] = []
@@ -128,11 +127,9 @@ class Packer(cloudpickle.Pickler):
         self.dump(None)
         return self._stream.getvalue()
 
-    def homes(self) -> dict[str, bool]:
-        """For each top-level module that the copy may import: whether it is the user's."""
-        whole = {module.__name__.partition(".")[0]: True for module in self._whole_modules}
-        found = {top: bool(home) for top, home in self.imports.homes.items()} | whole
-        return {top: is_own for top, is_own in found.items() if top != "__main__"}
+    def packages(self) -> list[str]:
+        """The user's, of which some module travels as a whole."""
+        return sorted({module.__name__.partition(".")[0] for module in self._whole_modules} - {"__main__"})
 
     def reducer_override(self, value: Any) -> Any:
         import torch
@@ -142,7 +139,6 @@ class Packer(cloudpickle.Pickler):
         if isinstance(value, torch.UntypedStorage):
             return rebuilding.same, (self._storage(value),)
         if name := installed_name(value):
-            self.imports.homes.setdefault(name[0].partition(".")[0], "")
             is_plain = isinstance(value, type | FunctionType) or inspect.isbuiltin(value)
             return NotImplemented if is_plain and value.__qualname__ == name[1] else Named(*name).__reduce__()
         if self._is_a_small_view(value):
@@ -175,10 +171,9 @@ class Packer(cloudpickle.Pickler):
         # A handle, such as a compiled extension, is made again by the module that made it.
         for name, module in list(sys.modules.items()):
             if type(module) is ModuleType and vars(module).get("__spec__") and name != "__main__":
-                for key in [key for key, held in vars(module).items() if held is value]:
-                    self.imports.add_module(name)
-                    if not self._may_leave_behind:
-                        return Named(name, key).__reduce__()
+                keys = [key for key, held in vars(module).items() if held is value]
+                if keys and not self._may_leave_behind:
+                    return Named(name, keys[0]).__reduce__()
         where = f", reached through {self._user}," if self._user and not self._may_leave_behind else ""
         refusal = f"an object of type {type(value).__name__}{where} cannot be copied to the worker process"
         if self._may_leave_behind:
@@ -204,7 +199,7 @@ class Packer(cloudpickle.Pickler):
         values = (
             torch.nn.Parameter(values, view.requires_grad) if type(view) is torch.nn.Parameter else values
         )
-        self.small_views[id(view)] = view, values
+        self._small_views += [view, values]
         layout = view.storage_offset(), tuple(view.shape), view.stride()
         return Call(rebuilding.placed, values, self._blanks.setdefault(storage._cdata, blank), layout)
 
@@ -284,10 +279,7 @@ class Packer(cloudpickle.Pickler):
 
     def _imported_by(self, function: FunctionType) -> list[ModuleType]:
         """Modules that are loaded travel as they are now. The worker reads the others from their files."""
-        names = set(_imported_names(function))
-        for name in sorted(names):
-            self.imports.add_module(name)
-        tops = {name.partition(".")[0] for name in self.imports.modules | names} if names else set()
+        tops = {name.partition(".")[0] for name in _imported_names(function)}
         loaded = [
             sys.modules[name] for name in sorted(sys.modules) if name.partition(".")[0] in tops - {"__main__"}
         ]

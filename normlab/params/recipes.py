@@ -1,7 +1,4 @@
-"""Says which calls would make an object again, for objects that hold caches, handles or device memory.
-
-The worker makes these calls, and a reproducer script spells them out.
-"""
+"""Says which calls would make an object again, for objects that hold caches, handles or device memory."""
 
 import functools
 import inspect
@@ -13,9 +10,9 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from normlab.core.errors import UsageError
+from normlab.core.sources import ALWAYS_INSTALLED, OWN_KERNELS, is_library_file
 from normlab.params import rebuilding
 from normlab.params.cell_source import nested_code
-from normlab.params.imports import ALWAYS_INSTALLED, OWN_KERNELS, is_library_file
 
 
 class Call:
@@ -24,10 +21,6 @@ class Call:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return rebuilding.call, (self.function, self.args, self.kwargs)
-
-
-class Decorated(Call):
-    """A decorator, and what it is applied to."""
 
 
 class Named(Call):
@@ -115,12 +108,12 @@ def _given(**options: Any) -> dict[str, Any]:
 
 def _jitted(kernel: Any) -> Call:
     if type(kernel).__name__ == "ConstexprFunction":
-        return Decorated(Named("triton", "constexpr_function"), kernel.fn)
+        return Call(Named("triton", "constexpr_function"), kernel.fn)
     held = vars(kernel) | vars(kernel).get("kwargs", {})  # TRITON_INTERPRET keeps them apart
     names = "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline", "launch_metadata"
     options = _given(**{name: held.get(name) for name in names})
     jit = Named("triton", "jit")
-    return Decorated(Call(jit, **options) if options else jit, kernel.fn)
+    return Call(Call(jit, **options) if options else jit, kernel.fn)
 
 
 def _autotuned(tuner: Any) -> Call:
@@ -132,7 +125,7 @@ def _autotuned(tuner: Any) -> Call:
         post_hook=tuner.user_defined_post_hook and tuner.post_hook,
         prune_configs_by=pruning and pruning | {"top_k": tuner.configs_top_k},
     )
-    return Decorated(Call(Named("triton", "autotune"), tuner.configs, tuner.keys, **options), tuner.fn)
+    return Call(Call(Named("triton", "autotune"), tuner.configs, tuner.keys, **options), tuner.fn)
 
 
 def _triton_op_body(op: Any) -> Any:
@@ -148,9 +141,7 @@ def _custom_op(op: Any) -> Call:
     define = Named("torch", "library.triton_op" if _triton_op_body(op) else "library.custom_op")
     own = [device for device, kernel in _device_kernels(op).items() if device and kernel is op._init_fn]
     options = _given(device_types=None not in op._backend_fns and own)
-    return Decorated(
-        Call(define, op._qualname, mutates_args=written, schema=op._schema, **options), innermost(op)
-    )
+    return Call(Call(define, op._qualname, mutates_args=written, schema=op._schema, **options), innermost(op))
 
 
 def _device_kernels(op: Any) -> dict[str | None, Any]:
@@ -265,7 +256,7 @@ def recipe(value: Any) -> Call | None:
         return _tensor(value) if is_plain else None
     if kind is FunctionType and value.__globals__.get("__name__") == "torch._dynamo.eval_frame":
         held = _closure(value)
-        return Decorated(_dynamo_decorator(held["self"]), held["fn"]) if {"self", "fn"} <= set(held) else None
+        return Call(_dynamo_decorator(held["self"]), held["fn"]) if {"self", "fn"} <= set(held) else None
     if kind.__name__ == "OptimizedModule":
         return Call(_dynamo_decorator(value.dynamo_ctx), value._orig_mod)
     if is_jitted(value):
@@ -273,7 +264,7 @@ def recipe(value: Any) -> Call | None:
     if isinstance(value, triton.runtime.Autotuner):
         return _autotuned(value)
     if isinstance(value, triton.runtime.Heuristics):
-        return Decorated(Call(Named("triton", "heuristics"), value.values), value.fn)
+        return Call(Call(Named("triton", "heuristics"), value.values), value.fn)
     if kind is triton.Config:
         options = {name: held for name, held in vars(value).items() if held is not None}
         return Call(Named("triton", "Config"), options.pop("kwargs"), **options)
@@ -298,10 +289,10 @@ def _standard_recipe(value: Any) -> Call | None:
         functools.partial: lambda: Call(
             Named("functools", "partial"), value.func, *value.args, **value.keywords
         ),
-        type(functools.cache(len)): lambda: Decorated(
+        type(functools.cache(len)): lambda: Call(
             Call(Named("functools", "lru_cache"), **value.cache_parameters()), value.__wrapped__
         ),
-        functools.cached_property: lambda: Decorated(Named("functools", "cached_property"), value.func),
+        functools.cached_property: lambda: Call(Named("functools", "cached_property"), value.func),
         type(threading.Lock()): lambda: Call(Named("threading", "Lock")),
         type(threading.RLock()): lambda: Call(Named("threading", "RLock")),
         threading.local: lambda: Call(Named("threading", "local")),

@@ -12,6 +12,7 @@ from typing import Any
 from normlab.core.cleanup import ScratchFolder
 from normlab.core.errors import HostError
 from normlab.session.process import Worker, worker_environment
+from normlab.session.sources import LoadedFiles
 from normlab.worker.jobs import Environment, Job, Reply
 
 START_SECONDS = 300.0
@@ -33,6 +34,7 @@ class Pool:
         self._python, self._inherit_path = python, inherit_path
         self._folder: ScratchFolder | None = None
         self._workers: list[Worker] = []
+        self.files = LoadedFiles()
         self.liger_folders: dict[str, str | None] = {}
         self.most_workers = MOST_WORKERS
 
@@ -48,7 +50,7 @@ class Pool:
         environment = worker_environment(Path(self._folder.name), self._inherit_path)
         if not self._inherit_path:  # uv builds no bytecode, and torch imports four times slower without it
             environment.pop("PYTHONDONTWRITEBYTECODE", None)
-        worker = Worker(self._python, environment)
+        worker = Worker(self._python, environment, self.files.note)
         worker.send(Environment(), {}, START_SECONDS)  # it is ready once it has answered
         self._workers.append(worker)
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
@@ -16,20 +17,20 @@ from normlab.core.cache import cache_folder
 from normlab.core.cleanup import IfKilled
 from normlab.core.errors import JobFailed, NotApplicable
 from normlab.core.privacy import public_path, scrub
-from normlab.worker.jobs import Job, Reply
+from normlab.worker.jobs import Job, Loaded, Reply
 
-OWN_PACKAGES = ("normlab", "triton_layernorm", "layernorm_specimens", "cloudpickle")
+OWN_PACKAGES = ("normlab", "triton_layernorm", "layernorm_specimens", "cloudpickle", "platformdirs")
 KEPT_OUTPUT_BYTES = 2**16
 EXIT_SECONDS = 30  # torch 2.8 can take several to end its compile workers
 PRINTED_LINES = 8
 _STACK = re.compile(r"^(Fatal Python error|(Current thread|Thread) 0x)", re.MULTILINE)
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LIBRARY = re.compile(
-    r"/(normlab/(worker|ops|judging)|torch|triton|numpy)/|/python3\.\d+/(?!site-packages)|^<"
+    r"/(normlab/(worker|subjects|judging|hooks|emulation)|torch|triton|numpy)/|/python3\.\d+/(?!site-packages)|^<"
 )
 # Time spent here is the checker's own, and says nothing of whether the kernel would hang on a GPU.
 _SLOW_WORK = {
-    "internals/interpreter.py": "Triton's interpreter",
+    "emulation/interpreter.py": "Triton's interpreter",
     "triton/compiler/compiler.py": "Triton's compiler",
 }
 
@@ -74,7 +75,8 @@ def _stop(process: subprocess.Popen[bytes], if_killed: IfKilled) -> None:
 
 
 class Worker:
-    def __init__(self, python: str, environment: dict[str, str]) -> None:
+    def __init__(self, python: str, environment: dict[str, str], on_load: Callable[[Loaded], None]) -> None:
+        self._on_load = on_load
         self._connection, far_end = Pipe()
         self._process = subprocess.Popen(
             [python, "-P", "-m", "normlab.worker.main", str(far_end.fileno()), str(os.getpid())],
@@ -141,7 +143,10 @@ class Worker:
             message = self._connection.recv()
             if isinstance(message, Reply):
                 return message
-            self._role = message
+            if isinstance(message, Loaded):
+                self._on_load(message)
+            else:
+                self._role = message
         return None
 
     def _lost(self, error: WorkerLost) -> Reply:

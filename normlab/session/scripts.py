@@ -64,15 +64,22 @@ def require(script: str | Path) -> None:
 
 
 def run(
-    script: str | Path, arguments: Sequence[str] = (), mode: str | None = None, python: str = sys.executable
+    script: str | Path,
+    arguments: Sequence[str] = (),
+    mode: str | None = None,
+    python: str = sys.executable,
+    is_module: bool = False,
 ) -> ScriptRun:
     """Without a GPU its kernels are emulated. With a mode, the compiler is watched too."""
-    require(script)
+    if not is_module:
+        require(script)
     with ScratchFolder() as name:
         folder = Path(name)
         environment = os.environ | worker_environment(folder, inherit_path=True) | {"TRITON_INTERPRET": "0"}
         (folder / "packages" / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(folder=name, mode=mode))
-        process = subprocess.Popen([python, "--", script, *arguments], env=environment, close_fds=False)
+        process = subprocess.Popen(
+            [python, "-m" if is_module else "--", script, *arguments], env=environment, close_fds=False
+        )
         was_interrupted = _wait(process)
         files = sorted(folder.glob("*.evidence"), key=os.path.getmtime)
         return ScriptRun(process.returncode, was_interrupted, [pickle.loads(f.read_bytes()) for f in files])

@@ -17,7 +17,6 @@ from normlab.session import limits
 from normlab.session.pool import Pool
 from normlab.session.process import TooSlow, WorkerLost
 from normlab.session.releases import provide_liger
-from normlab.session.sources import fingerprint
 from normlab.worker.jobs import Answer, Array, CaseJob, Environment, FetchTensors, Job, Measure
 
 DEFAULT_TIMEOUT = 120.0
@@ -28,7 +27,7 @@ def _plain_twin(case: Case) -> Case | None:
     if case.op == MODEL:  # it is held to its own eager run by the worker
         return None
     twin = case.in_eager() if case.mode != "eager" else case.but(usage=Usage(), layout=None)
-    if case.mode == "eager" and case.usage.sequence == AFTER_OTHER_SIZES:
+    if case.mode == "eager" and case.usage.sequence == AFTER_OTHER_SIZES and not case.reference:
         twin = twin.but(shape=(case.rows, case.width))  # it runs first, and must leave no entry in a cache
     return twin if twin != case else None
 
@@ -46,13 +45,17 @@ def _habits(plain: Measurement) -> Habits | None:
     )
 
 
+def _is_broken(answer: Any) -> bool:
+    return isinstance(answer, Measurement) and not answer.ran and bool(answer.because(Reason.BUG))
+
+
 class Session:
     def __init__(self, python: str = sys.executable) -> None:
         self.python = python
         self.liger_versions: dict[str, str] = {}
         self._pool = Pool(python, inherit_path=python == sys.executable)
         self._timeout = DEFAULT_TIMEOUT
-        self._fingerprints: dict[str, str] = {}
+        self._input_files: dict[str, tuple[int, int]] = {}
         self._answers: dict[CaseJob[Any], Any] = {}
         self._lost_after: dict[CaseJob[Any], float] = {}  # the time limits of jobs whose worker was lost
 
@@ -86,17 +89,22 @@ class Session:
         return self.environment["device"] != "cpu"
 
     def notice_changes(self, cases: Iterable[Case]) -> None:
-        """Fetches targets, and forgets the answers about any code or file that has been edited."""
+        """Forgets every answer if any code or input file has been edited."""
         cases = list(cases)
-        sources = {source for case in cases for source in case.sources.values()}
-        files = {case.input.file: os.stat(case.input.file) for case in cases if case.input.file}
-        current = {source: fingerprint(source) for source in sources}
-        current |= {file: f"{status.st_mtime_ns} {status.st_size}" for file, status in files.items()}
-        for name, state in current.items():
-            if self._fingerprints.setdefault(name, state) != state:
-                self._fingerprints[name] = state
-                self._forget(name)
-            if is_liger(name) and name not in self._pool.liger_folders:
+        statuses = {case.input.file: os.stat(case.input.file) for case in cases if case.input.file}
+        files = {file: (status.st_mtime_ns, status.st_size) for file, status in statuses.items()}
+        is_edited = any(self._input_files.get(file, state) != state for file, state in files.items())
+        self._input_files |= files
+        if self._pool.files.forget_if_edited() or is_edited:
+            self.close()
+            self._answers = {}
+        # A module that could not be imported may be there by now.
+        self._answers = {job: each for job, each in self._answers.items() if not _is_broken(each)}
+        self._fetch(cases)
+
+    def _fetch(self, cases: list[Case]) -> None:
+        for name in {case.target for case in cases} - self._pool.liger_folders.keys():
+            if is_liger(name):
                 found = provide_liger(name, use_installed=self.python == sys.executable)
                 self.liger_versions[name], self._pool.liger_folders[name] = found
 
@@ -107,14 +115,6 @@ class Session:
         for case in cases:
             if reason := limits.too_large(case, self.environment):
                 raise UsageError(f"shape {shape_text(case.shape)} does not fit: {reason}")
-
-    def _forget(self, source: str) -> None:
-        self.close()
-        self._answers = {
-            job: answer
-            for job, answer in self._answers.items()
-            if source not in (*job.case.sources.values(), job.case.input.file)
-        }
 
     def _seconds_for(self, job: Job[Any]) -> float:
         case = getattr(getattr(job, "measure", job), "case", None)
@@ -151,9 +151,7 @@ class Session:
     ) -> list[Measurement]:
         """With `together`, several workers may share the cases, each with its own state of the target."""
         cases = list(cases)
-        self.notice_changes(
-            case for case in cases if not self._fingerprints.keys() >= set(case.sources.values())
-        )
+        self._fetch(cases)
         if twins := [twin for twin in map(_plain_twin, cases) if twin]:
             plain = dict(
                 zip(twins, self.measure_all(twins, together, on_measured, most_crashes), strict=True)

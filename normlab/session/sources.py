@@ -1,35 +1,47 @@
-"""Tells when the code behind a target has changed."""
+"""Tells when the code that the workers have run has changed."""
 
 import functools
 import hashlib
+import json
+import os
 from pathlib import Path
 
-from normlab.core.targets import is_liger, live_folder, locate
-from normlab.params.imports import imports_of
-from normlab.params.targets import package_path
+from normlab.core.sources import state_of
+from normlab.worker.jobs import Loaded
+
+LIST_VARIABLE = "NORMLAB_LOADED"  # the file in which `render` has a notebook list them
 
 
-def fingerprint(target: str) -> str:
-    """Changes when the target's source is edited, or that of any file of the user's that it imports."""
-    if live_folder(target):  # its name changes with its content
-        return ""
-    place, _ = locate(target)
-    if is_liger(target) or place.partition(".")[0] in ("torch", "normlab"):
-        return ""
-    if place.endswith(".py") and not Path(place).is_file():
-        return ""
-    imports = imports_of(place)
-    if not imports.files and (installed := package_path(place)):
-        files = installed.rglob("*.py") if installed.is_dir() else [installed]
-        imports.files = {file: file.read_bytes() for file in files if file.is_file()}
-    return imports.digest()
+class LoadedFiles:
+    def __init__(self) -> None:
+        self._states: dict[str, str] = {}
+
+    def note(self, loaded: Loaded) -> None:
+        if loaded.file not in self._states:
+            self._states[loaded.file] = loaded.state
+            if listing := os.environ.get(LIST_VARIABLE):
+                with open(listing, "a") as lines:
+                    print(json.dumps([loaded.file, loaded.state]), file=lines)
+
+    def forget_if_edited(self) -> bool:
+        is_edited = any(state_of(file) not in (state, "") for file, state in self._states.items())
+        if is_edited:
+            self._states.clear()
+        return is_edited
+
+
+def is_unchanged(listing: Path) -> bool:
+    """Whether each file in the list is as it was when it was run."""
+    return listing.exists() and all(
+        state_of(file) == state for file, state in map(json.loads, listing.read_text().splitlines())
+    )
 
 
 @functools.cache
 def own_fingerprint(*stages: str) -> str:
     """Changes with normlab's own source, or with that of the stages named."""
     root = Path(__file__).parents[1]
-    files = [file for stage in stages or [""] for file in sorted((root / stage).rglob("*"))]
+    files = [file for stage in stages or [""] for file in [root / stage, *sorted((root / stage).rglob("*"))]]
     return hashlib.sha256(
         b"".join(f.read_bytes() for f in files if f.suffix in (".py", ".j2", ".css"))
     ).hexdigest()

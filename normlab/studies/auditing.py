@@ -11,15 +11,16 @@ from normlab.core.errors import JobFailed, UsageError
 from normlab.core.measurement import Measurement, Role
 from normlab.core.modes import MODES
 from normlab.core.profile import Outline
-from normlab.diagnose import overwriting, raising
-from normlab.diagnose.investigation import pairs_of
-from normlab.diagnose.model.auditing import Audit, rounding_note
-from normlab.diagnose.model.script import reproducer
+from normlab.engine.compiled import pairs_of
 from normlab.params.parameters import parse
+from normlab.report import overwriting, raising
+from normlab.report.audit_script import with_script
+from normlab.report.findings import with_allowed
+from normlab.report.progress import steps
+from normlab.report.results import Results
 from normlab.session.session import Session, shared_session
-from normlab.show.progress import steps
-from normlab.show.results import Results
 from normlab.studies.judging import environment
+from normlab.studies.model.auditing import Audit, rounding_note
 from normlab.worker.jobs import DescribeModel, MeasureParts
 
 AUDIT_MODES = ("compiled", "replay")
@@ -100,8 +101,8 @@ def _explain(compiled: list[Measurement], audit: Audit) -> None:
             measurement = session.measure(measurement.case.but(excluded=known))
         if audit.is_spoiled(measurement) and not any(each.module == "" for each in told):
             audit.explain_compiled(measurement)
-    audit.add_failed_analyses(pairs_of(session, own))
-    audit.findings += raising.raised_findings(own, raising.compiled_kind)
+    audit.add_failed_analyses(pairs_of(session.measure, own))
+    audit.findings += raising.compile_errors(own)
     audit.findings += [note for each in own if not audit.is_spoiled(each) for note in rounding_note(each)][:1]
 
 
@@ -146,12 +147,7 @@ def audit(
             measurements += _measure_modes(case, modes, found)
             _explain(measurements[1:], found)
         findings = [
-            replace(
-                each, script=reproducer(each, session), severity="note" if each.kind in allowed else "fault"
-            )
-            if each.severity == "fault"
-            else each
-            for each in found.findings
+            with_script(each, session) if each.severity == "fault" else each for each in found.findings
         ]
     if outline.device == "cpu" and session.has_gpu:
         found.gaps.append("The model is on the CPU, so it ran there and not on the GPU.")
@@ -164,7 +160,7 @@ def audit(
     found.gaps.append("A fault that eager has as well shows only if it gives NaN or leaves memory unwritten.")
     return Results(
         measurements,
-        findings,
+        with_allowed(findings, allowed),
         environment(),
         call=outline.call,
         allowed=allowed,

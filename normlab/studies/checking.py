@@ -1,19 +1,31 @@
-"""`check`: chooses the cases of one target, and has them investigated."""
+"""`check`: chooses the cases of one target, has them searched, and reports."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from normlab.core.cases import MODEL, REFERENCE, REPORT_SHAPE, SIXTEEN_BITS, Case
 from normlab.core.errors import UsageError
 from normlab.core.finding import Finding, listed
+from normlab.core.measurement import Measurement, Reason
 from normlab.core.modes import DEFAULT_MODES
 from normlab.core.profile import Layer
 from normlab.core.variety import AXES, Search
-from normlab.diagnose.investigation import investigate
+from normlab.engine import kinds
+from normlab.engine.examples import ExampleLab
+from normlab.engine.lab import Lab
+from normlab.engine.norm import convention
+from normlab.engine.norm.kinds import RULES
+from normlab.engine.norm.lab import NormLab
+from normlab.engine.searching import Outcome, search
 from normlab.params.parameters import MAX_CASES, cases, parse
 from normlab.params.values import AUTO
+from normlab.report import searched
+from normlab.report.findings import findings, with_allowed
+from normlab.report.progress import progress
+from normlab.report.results import Results
+from normlab.report.script import with_script
 from normlab.session.session import DEFAULT_TIMEOUT, shared_session
-from normlab.show.progress import progress
-from normlab.show.results import Results
 from normlab.studies.judging import environment, on_layer, within_limit
 from normlab.worker.jobs import Describe, ListExamples, ListLayers
 
@@ -115,6 +127,31 @@ def chosen_cases(
     return list(dict.fromkeys(chosen))
 
 
+def _searched(
+    chosen: list[Case], variety: Search, huge: bool, on_run: Callable[[], Any]
+) -> tuple[Lab, Outcome]:
+    lab = (ExampleLab if chosen[0].reference else NormLab)(shared_session(), chosen, variety, on_run)
+    if all(each.because(Reason.NOT_APPLICABLE) for each in lab.run(case.in_eager() for case in chosen)):
+        raise UsageError(lab.one(lab.given).first.detail)
+    lab.settle()
+    if not isinstance(lab, NormLab):
+        return lab, search(lab, kinds.GENERAL)
+    lab.is_huge, conventions = huge, convention.adopt_its_formula(lab)
+    outcome = search(lab, RULES)
+    return lab, replace(outcome, faults=conventions + outcome.faults)
+
+
+def _without_a_launch(measurement: Measurement, kernels: tuple[str, ...]) -> Measurement:
+    """What a fallback gets right says nothing of the kernel."""
+    detail = f"right, but the target never launched {listed(kernels, 2)}, as behind a fallback to torch"
+    idle = {
+        name: replace(each, verdict="skipped", detail=detail, reason=Reason.NO_LAUNCH)
+        for name, each in measurement.tensors.items()
+        if each.verdict == "ok" or each.reason == Reason.NOT_COMPILED
+    }
+    return replace(measurement, tensors=measurement.tensors | idle)
+
+
 def check(
     target: Any,
     op: str | None = None,
@@ -141,7 +178,7 @@ def check(
     as a norm: by default a LayerNorm at 4x128x768, in three dtypes.
     """
     session, allowed, huge = shared_session(), parse("allow", allow), parse("huge", huge)
-    search = Search(parse("vary", vary), parse("sizes", sizes), parse("effort", effort))
+    variety = Search(parse("vary", vary), parse("sizes", sizes), parse("effort", effort))
     with session.time_limit(parse("timeout", timeout)):
         chosen = chosen_cases(
             target, op, dtypes, shape, modes, reference, example, input_file, layer, **settings
@@ -152,17 +189,23 @@ def check(
             raise UsageError("huge: a case of over 2^31 elements needs a GPU")
         session.prepare(chosen)
         with progress(None, "probes", unit=" runs") as bar:
-            found = investigate(session, chosen, allowed, huge, bar.update, search)
-    unvaried = [axis for axis in AXES if axis not in search.axes]
-    return Results(
-        found.measurements,
-        found.findings,
-        environment(),
-        found.probes,
-        call=found.profile.call if found.profile else "",
-        allowed=allowed,
-        strict=parse("strict", strict),
-        requires_gradients=bool(found.profile and found.profile.requires_gradients),
-        further_gaps=found.gaps + [f"It was not asked to vary {listed(unvaried)}."] * bool(unvaried),
-        tried=found.generated.tried,
-    )
+            lab, outcome = _searched(chosen, variety, huge, bar.update)
+            measurements = lab.run(chosen)
+            found = findings(lab, outcome, lab.run(lab.requested))
+        found = [with_script(each, session) if each.severity == "fault" else each for each in found]
+        profile = lab.profile_of(lab.given)
+        if profile.kernels and not any(lab.one(case.in_eager()).evidence.launches for case in chosen):
+            measurements = [_without_a_launch(each, profile.kernels) for each in measurements]
+        doubted = {each.case for each in outcome.doubted}
+        return Results(
+            measurements,
+            with_allowed(found, allowed),
+            environment(),
+            [each for case, each in lab.probes.items() if case not in doubted],
+            call=profile.call,
+            allowed=allowed,
+            strict=parse("strict", strict),
+            requires_gradients=profile.requires_gradients,
+            further_gaps=searched.gaps(lab, outcome),
+            tried=searched.tried(lab),
+        )

@@ -10,14 +10,14 @@ from normlab.core.errors import UsageError
 from normlab.core.finding import listed
 from normlab.core.outcomes import BROKEN_BY_COMPILING, SILENTLY_WRONG, Outcome
 from normlab.core.tested import untested
-from normlab.diagnose.outcome import outcome_of
 from normlab.params.parameters import parse
+from normlab.report import display
+from normlab.report.outcome import outcome_of
+from normlab.report.progress import progress
+from normlab.report.release_sentences import broken_ops, workarounds
+from normlab.report.wording import OLD_TORCH, torch_release
 from normlab.session.releases import installed_liger
 from normlab.session.session import shared_session
-from normlab.show import display
-from normlab.show.progress import progress
-from normlab.show.release_sentences import broken_ops, workarounds
-from normlab.show.wording import OLD_TORCH, torch_release
 from normlab.studies import version_map
 
 MODES = ("compiled", "replay")

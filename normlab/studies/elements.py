@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 from normlab.core.measurement import Measurement
+from normlab.report.results import Results
 from normlab.session.limits import MAX_ELEMENTS_BROUGHT_BACK
-from normlab.show.results import Results
 from normlab.studies.judging import judge, tensors
 
 

@@ -8,15 +8,16 @@ from typing import Any
 import pandas as pd
 
 from normlab.core.cases import SIXTEEN_BITS, Case, Recipe
+from normlab.core.cures import CURES
 from normlab.core.errors import UsageError
 from normlab.core.measurement import Measurement
 from normlab.core.profile import Layer
-from normlab.diagnose.compiling import compiler_findings
-from normlab.diagnose.investigation import pairs_of
+from normlab.engine.compiled import pairs_of
 from normlab.params.parameters import MAX_CASES, parse
+from normlab.report.notes import compiler_findings
+from normlab.report.progress import progress
+from normlab.report.results import Results
 from normlab.session.session import DEFAULT_TIMEOUT, shared_session
-from normlab.show.progress import progress
-from normlab.show.results import Results
 from normlab.worker.jobs import Difference, ListLayers, Train
 
 DIFFERENCE_COLUMNS = ("max_diff", "mean_diff", "differing", "at_value", "spacing")
@@ -35,7 +36,7 @@ def judge(chosen: Iterable[Case], timeout: float = DEFAULT_TIMEOUT) -> Results:
     with session.time_limit(parse("timeout", timeout)):
         session.prepare(chosen)
         measurements = [session.measure(case) for case in progress(chosen, "cases", unit="case")]
-        pairs = pairs_of(session, measurements)
+        pairs = pairs_of(session.measure, measurements)
     targets = dict.fromkeys(case.target for case in chosen)
     by_target = ([pair for pair in pairs if pair[0].case.target == target] for target in targets)
     return Results(
@@ -98,7 +99,13 @@ def train(chosen: Iterable[Case], steps: int = 40) -> pd.DataFrame:
     session, chosen = shared_session(), list(chosen)
     session.prepare(chosen)
     rows = [
-        {"target": case.name, "mode": case.mode, "remedy": case.usage.cure or "", "step": step} | figures
+        {
+            "target": case.name,
+            "mode": case.mode,
+            "remedy": CURES[case.usage.cure].words if case.usage.cure else "",
+            "step": step,
+        }
+        | figures
         for case in progress(chosen, "training", unit="model")
         for step, figures in enumerate(session.remembered(Train(case, parse("steps", steps))))
     ]

@@ -12,9 +12,9 @@ from normlab.core.errors import JobFailed, UsageError
 from normlab.core.measurement import Measurement
 from normlab.core.targets import public_name
 from normlab.params.parameters import parse
+from normlab.report.progress import progress
+from normlab.report.wording import op_name
 from normlab.session.session import shared_session
-from normlab.show.progress import progress
-from normlab.show.wording import op_name
 from normlab.studies.judging import environment
 from normlab.worker.jobs import Time
 

@@ -15,7 +15,7 @@ from normlab.core.cases import IN_A_MODEL, REFERENCE, Case, LigerCall
 from normlab.core.errors import HostError, UsageError, unknown
 from normlab.core.files import write_whole
 from normlab.core.outcomes import SILENTLY_WRONG, Outcome
-from normlab.diagnose.outcome import Summary, outcome_of, summary
+from normlab.report.outcome import Summary, outcome_of, summary
 from normlab.session import environments
 from normlab.session.pool import cores
 from normlab.session.releases import liger_has, liger_releases
@@ -45,7 +45,7 @@ class Cell:
 
     @property
     def case(self) -> Case:
-        reference = f"normlab.ops.liger:{self.call.op}"
+        reference = f"normlab.subjects.liger:{self.call.op}"
         case = Case(self.target, self.mode, self.dtype, (1,), op=REFERENCE, reference=reference)
         return case.but(liger_call=self.call, sequence=IN_A_MODEL)
 
@@ -111,7 +111,9 @@ def measured(session: Session, cells: Sequence[Cell]) -> Iterator[tuple[Cell, Ro
 def _saved(cell: Cell) -> Path:
     installed = shared_session().environment
     names = ["device", "python"] if cell.torch else ["device", "python", "torch", "triton"]
-    code = own_fingerprint("core", "judging", "ops", "worker", "diagnose")
+    code = own_fingerprint(
+        "core", "judging", "subjects", "hooks", "emulation", "worker", "engine", "report/outcome.py"
+    )
     key = hashlib.sha256(repr((cell, [installed[name] for name in names], code)).encode())
     return cache_folder("version-map") / f"{key.hexdigest()[:24]}.json"
 

@@ -9,12 +9,12 @@ from packaging.version import Version
 from normlab.core.cases import LigerCall
 from normlab.core.errors import UsageError
 from normlab.core.outcomes import FAULTS
-from normlab.diagnose.liger_script import liger_script, title
 from normlab.params.parameters import parse
+from normlab.report.liger_script import liger_script, title
+from normlab.report.progress import progress
+from normlab.report.release_map import completed
 from normlab.session import environments
 from normlab.session.releases import provide_liger
-from normlab.show.progress import progress
-from normlab.show.release_map import completed
 from normlab.studies import version_map
 
 

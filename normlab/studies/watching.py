@@ -10,10 +10,10 @@ from typing import Any
 from normlab.core.errors import unknown
 from normlab.core.privacy import public_path
 from normlab.core.tested import untested
-from normlab.diagnose import watched
+from normlab.report import script_findings
+from normlab.report.watched import Watched
 from normlab.session import scripts
 from normlab.session.session import Session
-from normlab.show.watched import Watched
 
 WATCHED_MODES = ("compiled", "replay")
 
@@ -40,15 +40,15 @@ def watch(
     scripts.require(script)
     environment = _environment(python)
     run = scripts.run(script, arguments, mode, python)
-    case = watched.ScriptCase(public_path(script), mode)
+    case = script_findings.ScriptCase(public_path(script), mode)
     launches = [launch for process in run.processes for launch in process.analysed + process.failed]
     return Watched(
         [],
-        watched.findings(run.processes, case),
+        script_findings.findings(run.processes, case),
         environment,
         call=f"python {case.target}",  # without the arguments, which may hold secrets
-        further_gaps=untested(environment) + watched.gaps(run.processes),
+        further_gaps=untested(environment) + script_findings.gaps(run.processes),
         kernels=tuple(dict.fromkeys(launch.kernel for launch in launches)),
         failure=_failure(run),
-        nothing_judged=watched.nothing_judged(run.processes),
+        nothing_judged=script_findings.nothing_judged(run.processes),
     )

@@ -12,19 +12,19 @@ from normlab.core.cases import Case
 from normlab.core.evidence import Evidence
 from normlab.core.finding import listed
 from normlab.core.measurement import Comparison, Measurement, Reason, Role
+from normlab.hooks import modules
+from normlab.hooks.compiler import Compilation, compiling
+from normlab.hooks.curing import curing
+from normlab.hooks.launches import Launches, recording
 from normlab.judging.tensors import count_poisoned
-from normlab.ops.model.unit import Unit
-from normlab.ops.model.whole import parts_of
-from normlab.ops.op import Tensors
+from normlab.subjects.model.unit import Unit
+from normlab.subjects.model.whole import parts_of
+from normlab.subjects.op import Tensors
 from normlab.worker import memory
 from normlab.worker.baseline import Baseline
 from normlab.worker.calling import MISSING
 from normlab.worker.evidence import gather
 from normlab.worker.failures import failure
-from normlab.worker.internals import modules
-from normlab.worker.internals.compiler import Compilation, compiling
-from normlab.worker.internals.curing import curing
-from normlab.worker.internals.launches import Launches, recording
 from normlab.worker.measuring import marked_uncompiled
 
 SENSITIVE = 3.0  # a limit that nudges have raised this far is worth a word

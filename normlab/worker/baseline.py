@@ -10,13 +10,13 @@ import torch
 from normlab.core.errors import HostError
 from normlab.core.host import host_memory_bytes
 from normlab.core.measurement import Role
+from normlab.hooks.launches import recording
 from normlab.judging.noise import Noise
 from normlab.judging.tensors import coarsest, count_poisoned, dtype_name, is_whole, same_bits
-from normlab.ops.errors import error_text, raise_if_host
-from normlab.ops.model.unit import StepResults, Unit
-from normlab.ops.op import Tensors
+from normlab.subjects.errors import error_text, raise_if_host
+from normlab.subjects.model.unit import StepResults, Unit
+from normlab.subjects.op import Tensors
 from normlab.worker import memory
-from normlab.worker.internals.launches import recording
 
 NUDGES = 8
 AGREES_WITHIN = 3.0  # times the effect of a nudge. Beyond it, the wider copy computes something else

@@ -10,26 +10,22 @@ import torch
 from torch import Tensor
 
 from normlab.core.measurement import Comparison, Measurement
-from normlab.ops.norm import fused_add, timing
-from normlab.ops.norm.op import NormOp
+from normlab.hooks.compiler import compiling
+from normlab.subjects.norm import fused_add, timing
+from normlab.subjects.norm.op import NormOp
 from normlab.worker import memory
-from normlab.worker.calling import Step
-from normlab.worker.internals.compiler import compiling
+from normlab.worker.calling import Call, WatchedStep, read
 
 Times = tuple[Measurement, dict[str, float]]
 _TWO_LAUNCHES = {"TRITON_LAYERNORM_COOPERATIVE": "0"}
 
 
 def _judged(function: Any, op: NormOp) -> Measurement:
-    step = Step(function, op)
+    call, step = Call(), WatchedStep(function, op, [], op.inputs())
     step.tensors |= step.leaves  # as the timed call gets them, or the compiler would build another program
     with memory.holding("nan", op.device):
-        step.forward()
-        results = {name: tensor.detach().clone() for name, tensor in step.outputs.items()}
-        gradients = step.backward()
-    results |= {name: each for name, each in gradients.items() if isinstance(each, torch.Tensor)}
-    absent = {name: each for name, each in gradients.items() if not isinstance(each, torch.Tensor)}
-    return Measurement(op.case, op.compare(results) | absent)
+        read(step.forward().backward(), op, call)
+    return Measurement(op.case, op.compare(call.results) | call.absent)
 
 
 def _as_a_norm(fused: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,20 +8,20 @@ from normlab.core import blame
 from normlab.core.cases import Case, LigerCall, Usage
 from normlab.core.errors import NotApplicable, UsageError
 from normlab.core.finding import listed
+from normlab.hooks.launches import recording
 from normlab.judging.tensors import torch_dtype
-from normlab.ops import liger
-from normlab.ops.errors import error_text, raise_if_host
-from normlab.ops.example.arguments import Call
-from normlab.ops.example.op import ExampleOp
-from normlab.ops.example.subject import Subject
-from normlab.ops.model.unit import Unit
-from normlab.ops.model.whole import from_factory, parts_of, whole_model
-from normlab.ops.norm.binding import bind
-from normlab.ops.norm.op import NormOp
-from normlab.ops.op import Op
+from normlab.subjects import liger
+from normlab.subjects.errors import error_text, raise_if_host
+from normlab.subjects.example.arguments import Call
+from normlab.subjects.example.op import ExampleOp
+from normlab.subjects.example.subject import Subject
+from normlab.subjects.model.unit import Unit
+from normlab.subjects.model.whole import from_factory, parts_of, whole_model
+from normlab.subjects.norm.binding import bind
+from normlab.subjects.norm.op import NormOp
+from normlab.subjects.op import Op
 from normlab.worker import memory
 from normlab.worker.baseline import Baseline
-from normlab.worker.internals.launches import recording
 from normlab.worker.loading import load, skip_ligers_search_for_devices, use_liger
 
 
@@ -35,7 +35,8 @@ class OpBuilder:
 
     def _load(self, source: str, case: Case) -> Any:
         torch.manual_seed(0)  # a file may draw an example, or a module's weights, as it is imported
-        return load(source, case.op, self.liger_folders.get(source), case.fresh and source == case.target)
+        is_target = source == case.target
+        return load(source, case.op, self.liger_folders.get(source), case.fresh and is_target, is_target)
 
     def _load_or_refuse(self, role: str, source: str, case: Case) -> Any:
         try:

@@ -2,8 +2,8 @@
 
 from normlab.core.evidence import Evidence
 from normlab.core.privacy import scrub
-from normlab.worker.internals.compiler import Compilation
-from normlab.worker.internals.launches import Launches
+from normlab.hooks.compiler import Compilation
+from normlab.hooks.launches import Launches
 
 
 def gather(launches: Launches, compilation: Compilation, compiled: bool) -> Evidence:

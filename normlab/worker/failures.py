@@ -7,7 +7,8 @@ import torch
 
 from normlab.core.errors import CannotEmulate
 from normlab.core.measurement import Comparison, Reason, Role
-from normlab.ops.errors import chain, error_text, place_of, raise_if_host, user_frame
+from normlab.core.privacy import scrub
+from normlab.subjects.errors import chain, error_text, place_of, raise_if_host, user_frame
 
 NO_BACKWARD = Comparison("skipped", "the target has no backward", Role.GRADIENT, Reason.NO_BACKWARD)
 _SAYS_NO_BACKWARD = re.compile(
@@ -35,7 +36,9 @@ def _reason(error: BaseException) -> Reason:
     root = error
     while root.__cause__ and getattr(root, "src", None):  # Triton wraps the error in a listing
         root = root.__cause__
-    return Reason.BUG if isinstance(root, _BUGS) or _BUG_WORDS.search(str(root)) else Reason.LIMIT
+    if isinstance(root, _BUGS) or _BUG_WORDS.search(str(root)):
+        return Reason.BUG
+    return Reason.BUILD if getattr(error, "src", None) else Reason.LIMIT
 
 
 def failure(error: BaseException, role: Role = Role.OUTPUT) -> Comparison:
@@ -53,7 +56,7 @@ def failure(error: BaseException, role: Role = Role.OUTPUT) -> Comparison:
         detail += ". That line needs a GPU; to check it on a CPU, use x.device and x.is_cuda"
         reason = Reason.LIMIT
     verdict = "crashed" if _FATAL.search(str(error)) else "raised"
-    return Comparison(verdict, detail, role, reason, location=place_of(error))
+    return Comparison(verdict, detail, role, reason, location=place_of(error), code=scrub(_line(error)))
 
 
 def _line(error: BaseException) -> str:

@@ -15,17 +15,19 @@ from normlab.core.errors import NotApplicable, UsageError
 from normlab.core.host import host_memory_bytes, processor
 from normlab.core.measurement import Measurement, Reason
 from normlab.core.profile import Layer, Outline, Profile, ScriptParts
+from normlab.core.tracing import Event
 from normlab.core.variety import Space
+from normlab.emulation import driver
+from normlab.hooks import analysis, compiler
 from normlab.judging.tensors import pieces, spacing
-from normlab.ops import liger
-from normlab.ops.norm.input_files import describe_layers
-from normlab.ops.norm.variant import Variant
-from normlab.ops.norm.varied import closest_variant
-from normlab.ops.op import Op, Tensors
-from normlab.worker import auditing, benchmark, jobs, measuring, outlining, training
+from normlab.subjects import liger
+from normlab.subjects.norm.input_files import describe_layers
+from normlab.subjects.norm.variant import Variant
+from normlab.subjects.norm.varied import closest_variant
+from normlab.subjects.op import Op, Tensors
+from normlab.worker import auditing, benchmark, jobs, locating, measuring, outlining, scripting, training
 from normlab.worker.building import OpBuilder
 from normlab.worker.failures import failure
-from normlab.worker.internals import analysis, compiler, emulation
 
 KEPT_ELEMENTS = 2**23  # over all the cases whose tensors are kept for a closer look
 
@@ -39,7 +41,7 @@ class Handlers:
     def __init__(self) -> None:
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         if self.device == "cpu":
-            emulation.enable()
+            driver.enable()
         compiler.configure()
         self.builder = OpBuilder(self.device)
         self._kept: OrderedDict[Case, tuple[Op, Tensors]] = OrderedDict()
@@ -126,7 +128,13 @@ class Handlers:
 
     @handle.register
     def _write_script(self, job: jobs.WriteScript) -> ScriptParts:
-        return self.builder.op(job.case).script_parts()
+        ops = [self.builder.op(job.case.but(seed=job.case.seed + more)) for more in range(job.seeds)]
+        return scripting.script_parts(ops, job)
+
+    @handle.register
+    def _locate(self, job: jobs.Locate) -> list[Event]:
+        passing = self.builder.op(job.passing) if job.passing else None
+        return locating.suspects(self.builder.op(job.case), passing, job.tensors, job.seconds)
 
     @handle.register
     def _fetch_tensors(self, job: jobs.FetchTensors) -> dict[str, jobs.Array]:

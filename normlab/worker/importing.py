@@ -1,24 +1,31 @@
-"""Lets one process hold several modules of one name, and reads the user's files as they are now."""
+"""Lets one process hold several packages of one name, and reports each file that it runs."""
 
 import sys
-import traceback
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from importlib.machinery import SourceFileLoader
+from collections.abc import Callable, Mapping
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
 from normlab.core.cache import cache_folder
-from normlab.params.imports import ALWAYS_INSTALLED, OWN_KERNELS, is_library_file, observed_imports
+from normlab.core.sources import ALWAYS_INSTALLED, OWN_KERNELS, is_library_file, state_of
+from normlab.worker.jobs import Loaded
 
+Modules = dict[str, ModuleType]
+
+listeners: list[Callable[[Loaded], None]] = []
 # A home tells apart the packages of one name: a folder, or "" for the one that is installed.
 _homes_in_use: dict[str, str] = {}
-_set_aside: dict[tuple[str, str], dict[str, ModuleType]] = {}
-_sources: dict[Path, bytes] = {}  # the user's files, as they were when they were run
+_set_aside: dict[tuple[str, str], Modules] = {}
 _cached_code = SourceFileLoader.get_code
 
 
-def take_modules(package: str) -> dict[str, ModuleType]:
+def is_shared(package: str) -> bool:
+    return package in (*ALWAYS_INSTALLED, *OWN_KERNELS, "__main__") or package in sys.stdlib_module_names
+
+
+def take_modules(package: str) -> Modules:
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == package}
 
 
@@ -32,69 +39,69 @@ def use(homes: Mapping[str, str]) -> None:
             _homes_in_use[package] = home
 
 
-@contextmanager
-def only(homes: Mapping[str, str]) -> Iterator[None]:
-    """Hides the packages of other targets. They come back, as one case may need several targets."""
-    others = {package: home for package, home in _homes_in_use.items() if package not in homes}
-    use(dict.fromkeys(others, "") | dict(homes))
-    try:
-        yield
-    finally:
-        use({package: home for package, home in others.items() if home})
+def use_only(homes: Mapping[str, str]) -> None:
+    use(dict.fromkeys(_homes_in_use, "") | dict(homes))
 
 
-def adopt(modules: set[str], added_folders: set[str]) -> dict[str, str]:
-    """Gives a home to the packages that came from folders which a target added to sys.path as it ran."""
-    homes = {
-        name: folder
-        for name in modules
-        for folder in added_folders
-        if "." not in name and Path(vars(sys.modules[name]).get("__file__") or "/").is_relative_to(folder)
-    }
-    _homes_in_use.update(homes)
-    return homes
+def in_use() -> dict[str, str]:
+    return {package: home for package, home in _homes_in_use.items() if home}
 
 
-def _note_import(file: Path) -> None:
-    """Lets the session's fingerprint follow an import that the source does not spell out."""
-    callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(2)))
-    importer = next((name for name in callers if "importlib" not in name), "")
-    if not is_library_file(importer) and Path(importer).is_file():
-        record = observed_imports(Path(importer).resolve())
-        if not record.exists() or str(file) not in record.read_text().splitlines():
-            with record.open("a") as lines:
-                print(file, file=lines)
+class _BringingBack(Loader):
+    def __init__(self, modules: Modules) -> None:
+        self._modules = modules
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules.update(self._modules)
+
+
+class _NotingHomes:
+    """An import finder. A package of the user's that another target has run is shared, not run again."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if path is not None or is_shared(name) or _homes_in_use.get(name, "").startswith("release"):
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, None) for finder in later)), None)
+        place = spec and next(iter(spec.submodule_search_locations or [spec.origin or ""]), "")
+        if not place or not place.startswith("/") or is_library_file(place):
+            return spec
+        _homes_in_use[name] = home = str(Path(place).parent)
+        known = _set_aside.get((name, home))
+        return ModuleSpec(name, _BringingBack(known)) if known else spec
+
+
+def forget(package: str) -> None:
+    """So that its next import runs it again. An extension cannot be."""
+    members = [each for name, each in list(sys.modules.items()) if name.partition(".")[0] == package]
+    has_extension = any(str(vars(member).get("__file__")).endswith(".so") for member in members)
+    if package not in (*ALWAYS_INSTALLED, "triton_layernorm") and not has_extension:
+        take_modules(package)
+        _set_aside.pop((package, _homes_in_use.get(package, "")), None)
+
+
+def _report(file: str) -> None:
+    for listener in listeners:
+        listener(Loaded(file, state_of(file)))
 
 
 def current_code(file: Path) -> CodeType:
     """Cached bytecode would mask an edit made within the same second."""
-    _sources[file] = file.read_bytes()
-    return compile(_sources[file], file, "exec", dont_inherit=True)
+    _report(str(file))
+    return compile(file.read_bytes(), file, "exec", dont_inherit=True)
 
 
 def _get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-    file = Path(loader.path)
-    is_installed = is_library_file(loader.path) or name.partition(".")[0] in ALWAYS_INSTALLED
-    if is_installed or file.is_relative_to(cache_folder("liger")):
+    package, file = name.partition(".")[0], Path(loader.path)
+    if (is_shared(package) and package not in OWN_KERNELS) or file.is_relative_to(cache_folder("liger")):
         return _cached_code(loader, name)
-    _note_import(file.resolve())
-    return current_code(file)
+    if not is_library_file(loader.path):
+        return current_code(file)
+    _report(loader.path)
+    return _cached_code(loader, name)
 
 
 def watch_imports() -> None:
-    SourceFileLoader.get_code = _get_code  # type: ignore[method-assign,assignment]
-
-
-def forget_if_edited() -> bool:
-    """The session notices an edit only for a target that it has run before, not for a neighbour of one."""
-    if all(not file.exists() or file.read_bytes() == source for file, source in _sources.items()):
-        return False
-    for modules in (sys.modules, *_set_aside.values()):
-        for name, module in list(modules.items()):
-            is_users = type(module) is ModuleType and Path(vars(module).get("__file__") or "") in _sources
-            if is_users and name.partition(".")[0] not in OWN_KERNELS:
-                del modules[name]
-    use(dict.fromkeys(_homes_in_use, ""))
-    _set_aside.clear()  # namespace packages would still hold their old members
-    _sources.clear()
-    return True
+    if SourceFileLoader.get_code is not _get_code:
+        SourceFileLoader.get_code = _get_code  # type: ignore[method-assign,assignment]
+        sys.meta_path.insert(0, _NotingHomes())

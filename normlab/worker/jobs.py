@@ -6,8 +6,9 @@ from typing import Any, Generic, TypeVar
 from normlab.core.cases import Case, LigerCall
 from normlab.core.measurement import Measurement
 from normlab.core.profile import Habits, Layer, Outline, Profile, ScriptParts
+from normlab.core.tracing import Event
 from normlab.core.variety import Space
-from normlab.ops.norm.variant import Variant
+from normlab.subjects.norm.variant import Variant
 
 Answer = TypeVar("Answer")
 
@@ -27,6 +28,14 @@ class Reply:
     answer: Any = None
     error: Exception | None = None  # a UsageError or a JobFailed
     spoiled: bool = False  # the worker can't be used again
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A worker sends this at once, since the file may end the process."""
+
+    file: str
+    state: str
 
 
 class Environment(Job[dict[str, Any]]):
@@ -54,8 +63,21 @@ class Vary(CaseJob[Case | None]):
     """The case with the shape that its recipe leads to. None if the example or the reference refuses that."""
 
 
+@dataclass(frozen=True)
 class WriteScript(CaseJob[ScriptParts]):
-    pass
+    checked: tuple[str, ...] | None  # the results that it compares. None stands for every output
+    seeds: int  # how many sets of inputs it tries
+    is_embedded: bool
+    is_donated: bool
+
+
+@dataclass(frozen=True)
+class Locate(CaseJob[list[Event]]):
+    """The lines that set this failing case apart from a passing one, the likeliest first."""
+
+    passing: Case | None
+    tensors: tuple[str, ...]  # those that are wrong
+    seconds: float
 
 
 @dataclass(frozen=True)

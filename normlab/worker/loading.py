@@ -14,16 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from normlab.core.errors import UsageError, unknown
+from normlab.core.sources import package_root
 from normlab.core.targets import is_liger, live_folder, locate, public_name
-from normlab.params.imports import imports_of, package_root
+from normlab.hooks import custom_ops
 from normlab.worker import importing
-from normlab.worker.internals import custom_ops
 
 
 @dataclass
 class _Loaded:
     content: Any  # a module, or a live object
-    homes: dict[str, str]  # of the packages that it imports
+    homes: dict[str, str]  # of the user's packages that it imported
     folders: list[str]  # sys.path as it left it
     ops: dict[str, Any]  # that it defined
 
@@ -93,66 +93,62 @@ def _unpack(folder: Path) -> Any:
     return value
 
 
-def _forget(package: str) -> None:
-    members = [loaded for name, loaded in list(sys.modules.items()) if name.partition(".")[0] == package]
-    has_extension = any(str(vars(member).get("__file__")).endswith(".so") for member in members)
-    if package not in ("torch", "triton", "normlab", "triton_layernorm") and not has_extension:
-        importing.take_modules(package)
-
-
-def _needs(place: str, is_live: bool) -> tuple[dict[str, str], list[str]]:
-    """The homes of the packages that it imports, and the folders to find them in."""
+def _starting_point(place: str, is_live: bool) -> tuple[dict[str, str], list[str]]:
+    """The packages that it brings, which hide any that are installed, and the folders to search first."""
     if is_live:
         needs = json.loads(Path(place, "imports.json").read_text())
-        return {top: place if is_own else "" for top, is_own in needs["homes"].items()}, needs["path"]
-    if place.endswith(".py"):
-        return imports_of(place).homes, [str(package_root(Path(place)))]
-    return imports_of(place).homes, []
+        return dict.fromkeys(needs["packages"], place), needs["path"]
+    if not place.endswith(".py"):
+        return {}, []
+    root = package_root(Path(place))
+    names = [each.stem for each in root.glob("*.py")] + [
+        each.parent.name for each in root.glob("*/__init__.py")
+    ]
+    return {name: str(root) for name in names if name in sys.modules and not importing.is_shared(name)}, [
+        str(root)
+    ]
 
 
 def _load_anew(place: str, is_live: bool, fresh: bool) -> _Loaded:
-    other_folders = [folder for folder in sys.path if folder not in _usual_path()]
     sys.path[:] = _usual_path()  # another target's folder may have modules of the same names
-    homes, folders = _needs(place, is_live)
+    homes, folders = _starting_point(place, is_live)
+    homes = (_loaded[place].homes if place in _loaded else {}) | homes
     _search_first(folders)
+    importing.use_only(homes)
+    importlib.invalidate_caches()  # a file may be newer than a finder's listing
+    if fresh:
+        for package in [*homes, *([] if is_live or place.endswith(".py") else [place.partition(".")[0]])]:
+            importing.forget(package)
     ops_before = custom_ops.defined()
-    with importing.only(homes):
-        if fresh:
-            installed = [] if is_live or place.endswith(".py") else [place.partition(".")[0]]
-            for package in installed + [package for package, home in homes.items() if home]:
-                _forget(package)
-        known_folders, known_modules = set(sys.path), set(sys.modules)
-        if is_live:
-            content = _unpack(Path(place))
-        else:
-            content = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
-        homes = homes | importing.adopt(sys.modules.keys() - known_modules, set(sys.path) - known_folders)
-    folders = list(sys.path)
-    sys.path += other_folders
-    return _Loaded(content, homes, folders, custom_ops.defined_since(ops_before))
+    if is_live:
+        content = _unpack(Path(place))
+    else:
+        content = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    return _Loaded(content, importing.in_use(), list(sys.path), custom_ops.defined_since(ops_before))
 
 
-def _content(place: str, is_live: bool, fresh: bool) -> Any:
-    if importing.forget_if_edited():
-        _loaded.clear()
+def _content(place: str, is_live: bool, fresh: bool, is_target: bool) -> Any:
+    """A target's own packages and folders stay in force while its reference and example are loaded."""
+    homes, folders = ({}, []) if is_target else (importing.in_use(), list(sys.path))
     if place in _loaded and not _loaded[place].ops.items() <= custom_ops.defined().items():
         fresh = True  # another target has since defined an op of the same name
     if fresh or place not in _loaded:
         _loaded[place] = _load_anew(place, is_live, fresh)
-    importing.use(_loaded[place].homes)
-    _search_first(_loaded[place].folders)
+    importing.use_only(_loaded[place].homes | homes)
+    sys.path[:] = dict.fromkeys([*folders, *_loaded[place].folders])
     return _loaded[place].content
 
 
-def load(target: str, op: str, liger_folder: str | None, fresh: bool = False) -> Any:
+def load(target: str, op: str, liger_folder: str | None, fresh: bool = False, is_target: bool = True) -> Any:
     """`fresh` runs the target's modules again, or unpacks it again, so that it has no state left."""
     importing.watch_imports()
+    _usual_path()
     if folder := live_folder(target):
-        return _content(folder, True, fresh)
+        return _content(folder, True, fresh, is_target)
     place, name = locate(target, op)
     if is_liger(target):
         use_liger(liger_folder, fresh)
-    module = importlib.import_module(place) if is_liger(target) else _content(place, False, fresh)
+    module = importlib.import_module(place) if is_liger(target) else _content(place, False, fresh, is_target)
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:

@@ -29,11 +29,13 @@ def serve(descriptor: int, parent: int) -> None:
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
 
-    from normlab.ops.errors import error_text, raise_if_host
+    from normlab.subjects.errors import error_text, raise_if_host
+    from normlab.worker import importing
     from normlab.worker.handlers import Handlers
 
     handlers = Handlers()
     blame.listeners.append(connection.send)
+    importing.listeners.append(connection.send)
     sys.path.append(os.getcwd())  # last, so that a user's file cannot shadow a library
 
     def answer(job: Job[Any]) -> Any:

@@ -9,7 +9,7 @@ from normlab.core.finding import listed
 from normlab.core.measurement import Comparison, Measurement, Reason, Role
 from normlab.core.profile import Habits
 from normlab.judging.tensors import as_numbers, checksum, same_bits
-from normlab.ops.op import Op, Tensors
+from normlab.subjects.op import Op, Tensors
 from normlab.worker.calling import MISSING, Call
 from normlab.worker.failures import NO_BACKWARD
 from normlab.worker.running import Run, run

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from normlab.worker.internals import allocator
+from normlab.hooks import allocator
 
 # One byte each, which reads the same way in bf16, fp16 and fp32: as NaN, as a modest number, as zero.
 BYTES = {"nan": 0xFF, "poison": 0x3C, "zeros": 0x00}

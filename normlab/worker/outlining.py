@@ -7,11 +7,11 @@ import torch
 
 from normlab.core.privacy import public_path
 from normlab.core.profile import ModuleCall, Outline
+from normlab.hooks.launches import recording
+from normlab.hooks.modules import tracking
 from normlab.judging.tensors import dtype_name
-from normlab.ops.model.unit import Unit
+from normlab.subjects.model.unit import Unit
 from normlab.worker import memory
-from normlab.worker.internals.launches import recording
-from normlab.worker.internals.modules import tracking
 
 
 def _location(function: Any) -> str | None:

@@ -11,14 +11,18 @@ from normlab.core.cases import IN_A_MODEL, OTHER_NUMBERS
 from normlab.core.cures import NO_CACHES
 from normlab.core.evidence import Evidence
 from normlab.core.modes import CUDA_GRAPH_MODES
+from normlab.core.tracing import What
+from normlab.emulation import host_tensors
+from normlab.emulation.checking import Trace, tracing
+from normlab.hooks import autotuning, precision
+from normlab.hooks.compiler import compiling, with_caches_of_its_own
+from normlab.hooks.curing import curing
+from normlab.hooks.launching import around
 from normlab.judging.tensors import count_poisoned, is_poison, pieces
-from normlab.ops.neighbours import between_layers, with_layers
-from normlab.ops.op import Op
+from normlab.subjects.neighbours import between_layers, with_layers
+from normlab.subjects.op import Op
 from normlab.worker.calling import Call, call_once
 from normlab.worker.evidence import gather
-from normlab.worker.internals import autotuning, bounds, host_tensors, precision
-from normlab.worker.internals.compiler import compiling, with_caches_of_its_own
-from normlab.worker.internals.curing import curing
 
 
 @dataclass
@@ -43,18 +47,17 @@ def run(op: Op, embedded: bool = False) -> Run:
     with ExitStack() as stack:
         function = between_layers(op.function) if embedded else op.function
         function, options = stack.enter_context(curing(function, case.usage.cure))
-        configs = {} if case.autotune else stack.enter_context(autotuning.one_config(case.usage.config or 0))
+        is_tuned = case.autotune and not case.usage.bounds_checked
+        configs = {} if is_tuned else stack.enter_context(autotuning.one_config(case.usage.config or 0))
         is_wide = case.width > autotuning.LARGE_BLOCK // 2 and (case.input.sizes or not case.reference)
         if is_wide and not case.autotune and not compiled:
-            stack.enter_context(autotuning.enough_warps())
+            stack.enter_context(around(autotuning.with_enough_warps))
         if compiled and case.usage.sequence == OTHER_NUMBERS and case.usage.cure != NO_CACHES:
             stack.enter_context(with_caches_of_its_own())
         if case.steadied:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        checked = (
-            stack.enter_context(bounds.checking(case.usage.config or 0))
-            if case.usage.bounds_checked
-            else None
+        trace = (
+            stack.enter_context(tracing(Trace(is_detailed=True))) if case.usage.bounds_checked else Trace()
         )
         function, compilation = stack.enter_context(compiling(function, case.mode, **options))
         function = with_layers(function, bool(op.written)) if embedded else function
@@ -87,7 +90,9 @@ def run(op: Op, embedded: bool = False) -> Run:
             embedded=embedded,
             configs=tuple((kernel, *taken) for kernel, taken in configs.items()),
             products=min({*products, op.products} - {""}, default=""),
-            strays=tuple(checked.strays) if checked else (),
-            gaps=tuple(checked.unchecked) if checked else (),
+            events=tuple(
+                each for each in trace.events.values() if each.what not in (What.FACTOR, What.NARROW)
+            ),
+            gaps=tuple(trace.unchecked),
         )
     return done

@@ -1,10 +1,10 @@
 """Trains a small model around a norm, in the case's mode and over its memory."""
 
-from normlab.ops.norm import training
-from normlab.ops.norm.op import NormOp
+from normlab.hooks.compiler import compiling
+from normlab.hooks.curing import curing
+from normlab.subjects.norm import training
+from normlab.subjects.norm.op import NormOp
 from normlab.worker import memory
-from normlab.worker.internals.compiler import compiling
-from normlab.worker.internals.curing import curing
 
 
 def loss_curve(op: NormOp, steps: int) -> list[dict[str, float]]:

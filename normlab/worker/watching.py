@@ -37,24 +37,25 @@ class _Record:
             self._path.replace(self._path.with_suffix(".evidence"))
 
 
-def _emulate_without_a_gpu() -> bool:
+def emulate_without_a_gpu() -> bool:
     import torch
 
-    from normlab.worker.internals import compiler, emulation
+    from normlab.emulation import driver
+    from normlab.hooks import compiler
 
     compiler.miss_earlier_caches()
     # Not is_available, which starts the driver. The script may yet fork, or set CUDA_VISIBLE_DEVICES.
     if torch.cuda.device_count():
         return False
-    emulation.enable()
+    driver.enable()
     compiler.economise()
     return True
 
 
 def _watch(record: _Record, mode: str) -> None:
-    from normlab.worker.internals import analysis, compiler
+    from normlab.hooks import analysis, compiler
 
-    emulated = _emulate_without_a_gpu()
+    emulated = emulate_without_a_gpu()
     analyses = _patches.enter_context(analysis.watching(MODES[mode].fallback))
 
     def save() -> None:
@@ -78,7 +79,7 @@ def prepare(folder: str, mode: str | None) -> None:
     without_the_driver = patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1")
     if mode is None:
         with without_the_driver:
-            _emulate_without_a_gpu()
+            emulate_without_a_gpu()
         return
     record = _Record(folder)
     try:

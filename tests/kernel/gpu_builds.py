@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from normlab.worker.internals import building
+from normlab.emulation import building
 from triton_layernorm import launch, plans
 from triton_layernorm.functional import forget_plans
 from triton_layernorm.tuning import Hardware

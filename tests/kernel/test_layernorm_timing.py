@@ -5,7 +5,7 @@ import torch
 from layernorm_checks import error_ratio, ours, random_inputs, reference, results, torchs
 from norms import EPS, RMS_NORM
 
-from normlab.ops.norm import cudnn_peer, timing
+from normlab.subjects.norm import cudnn_peer, timing
 
 pytestmark = pytest.mark.gpu
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 
-from normlab.worker.internals import emulation
+from normlab.emulation import driver
 from triton_layernorm import LayerNorm, RMSNorm, rms_norm
 
 
@@ -56,7 +56,7 @@ def _fused_add(mesh, x_placement, residual_placement):
 
 
 def _rank(rank, store):
-    emulation.enable()
+    driver.enable()
     dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     torch.manual_seed(0)

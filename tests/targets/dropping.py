@@ -305,7 +305,7 @@ SECOND_SHAPE = (plain, method, threshold, early_return, unread_results)
 
 def outcome(copy, mode, device):
     """Whether the last call was right, and the launches that the compiler's evidence says were dropped."""
-    from normlab.worker.internals.compiler import compiling
+    from normlab.hooks.compiler import compiling
 
     with compiling(copy, mode) as (function, compilation):
         try:
@@ -325,10 +325,11 @@ def outcome(copy, mode, device):
 
 
 if __name__ == "__main__":
-    from normlab.worker.internals import compiler, emulation
+    from normlab.emulation import driver
+    from normlab.hooks import compiler
 
     if not torch.cuda.is_available():
-        emulation.enable()
+        driver.enable()
     compiler.configure()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     print(json.dumps({name: outcome(copy, sys.argv[1], device) for name, copy in COPIES.items()}))

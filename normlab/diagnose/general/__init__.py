@@ -1,1 +1,0 @@
-"""The detectors that apply to any op."""

@@ -1,1 +1,0 @@
-"""The detectors that know the operands of a norm."""

@@ -1,0 +1,1 @@
+"""Triton kernels on a CPU, and the trace of what they do."""

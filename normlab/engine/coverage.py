@@ -1,0 +1,65 @@
+"""The paths through a kernel that no traced case took, and the sizes that may take them."""
+
+from collections.abc import Iterator
+
+from normlab.core.cases import Case
+from normlab.core.tracing import Event, What
+from normlab.engine.lab import Lab
+
+MOST_TRACED = 8
+MOST_ELEMENTS = 2**15  # of a case that is traced for this alone
+MOST_ROWS = 300
+# An event, and the one whose absence at that line means that a path was never taken.
+_COUNTERPARTS = {
+    What.SKIPPED: What.TAKEN,
+    What.TAKEN: What.SKIPPED,
+    What.WHOLE_MASK: What.PARTIAL_MASK,
+    What.UNREPEATED: What.REPEATED,
+}
+
+
+def unexercised(lab: Lab) -> list[Event]:
+    seen = {event.key: event for each in lab.probes.values() for event in each.evidence.events}
+    return [
+        event
+        for (what, *rest), event in seen.items()
+        if what in _COUNTERPARTS and (_COUNTERPARTS[what], *rest) not in seen
+        if what != What.TAKEN or event.fact("has_else")
+    ]
+
+
+def _at_constants(lab: Lab) -> Iterator[Case | None]:
+    """Each size at and just past the numbers that an untaken branch compares with."""
+    for number in dict.fromkeys(
+        number for event in unexercised(lab) for number in event.fact("numbers") or ()
+    ):
+        for name in lab.sizes(lab.base):
+            least = {other: min(size, 3) for other, size in lab.sizes(lab.base).items()}
+            for size in (number, number + 1):
+                yield lab.variant(lab.base, least | {name: size}) or lab.variant(lab.base, {name: size})
+
+
+def _extremes(lab: Lab) -> Iterator[Case]:
+    """Of the passing probes that only have other sizes: for each size, the largest and the smallest."""
+    plain = [
+        case
+        for case, each in lab.probes.items()
+        if each.is_right and 0 < case.elements <= MOST_ELEMENTS and case.rows <= MOST_ROWS
+        if case.but(shape=lab.base.shape, sizes=lab.base.input.sizes) == lab.base
+    ]
+    for choose in (max, min) if plain else ():
+        yield from (
+            choose(plain, key=lambda case: lab.sizes(case)[name]) for name in reversed(lab.sizes(lab.base))
+        )  # noqa: B023
+
+
+def exercise(lab: Lab) -> None:
+    """A branch on a constant alone, such as a flag, is not worth a trace for each size."""
+    if not lab.varies("sizes") or not unexercised(lab):
+        return
+    chosen = [case for case in _at_constants(lab) if case and case.elements <= 2**20][: 3 * MOST_TRACED]
+    lab.probe(chosen)
+    candidates = dict.fromkeys([*_extremes(lab), *(case for case in chosen if case.rows <= MOST_ROWS)])
+    for case in list(candidates)[:MOST_TRACED]:
+        if any(not event.fact("is_constant") or event.fact("numbers") for event in unexercised(lab)):
+            lab.probe([case.but(bounds_checked=True)])

@@ -1,0 +1,146 @@
+"""Compiles in a given mode, from cold, and keeps what the compiler did."""
+
+import gc
+import sys
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+import torch._inductor.config
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.symbolic_convert import _import_module
+from torch._dynamo.utils import counters
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.graph import GraphLowering
+from triton.compiler.errors import CompilationError
+
+from normlab.core.modes import MODES
+from normlab.hooks import analysis, cpp_cache
+from normlab.hooks.widening import widened_scalars
+
+
+@dataclass
+class Compilation:
+    analyses: analysis.Analyses = field(default_factory=analysis.Analyses)
+    programs: list[str] = field(default_factory=list)
+    widened: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    own_names: dict[str, str] = field(default_factory=dict)  # Inductor numbers its copy of each kernel
+
+    @property
+    def graphs(self) -> int:
+        return counters["stats"]["unique_graphs"]
+
+    @property
+    def graph_breaks(self) -> tuple[str, ...]:
+        return tuple(str(reason).strip().splitlines()[0] for reason in counters["graph_break"])
+
+
+def configure() -> None:
+    """Once per worker. A cached graph would skip the analysis under study."""
+    torch._inductor.config.fx_graph_cache = False
+    torch._functorch.config.enable_autograd_cache = False
+    economise()
+
+
+def economise() -> None:
+    torch._inductor.config.compile_threads = 1  # each compile process would hold a copy of torch
+    torch._inductor.config.cpp.vec_isa_ok = True  # saves a trial build per instruction set
+    cpp_cache.enable()
+
+
+def _force(config: Any, name: str, value: Any) -> None:
+    """It holds in every thread, whatever is assigned later. An older torch may lack the setting."""
+    if name in config._config:
+        config._config[name].env_value_force = value
+
+
+def miss_earlier_caches() -> None:
+    """For code that may use the caches itself. They still work, under keys that no other run has.
+
+    So nothing is read that skips the analysis, and no other run can read what a replay has miscompiled.
+    """
+    _force(torch.compiler.config, "cache_key_tag", f"normlab-{uuid.uuid4().hex}")
+    _force(torch._dynamo.config, "caching_precompile", False)  # its keys have no tag
+
+
+@contextmanager
+def with_caches_of_its_own() -> Iterator[None]:
+    """They start empty, so what they give back is only what this block put there."""
+    compiler_config: Any = torch.compiler.config
+    with (
+        compiler_config.patch(cache_key_tag=f"normlab-{uuid.uuid4().hex}"),
+        torch._inductor.config.patch(fx_graph_cache=True),
+        torch._functorch.config.patch(enable_autograd_cache=True),
+    ):
+        yield
+
+
+@contextmanager
+def noting_graphs(note: Callable[[], None]) -> Iterator[None]:
+    """Calls `note` for each graph that Dynamo hands to a backend."""
+    hand_over = OutputGraph.call_user_compiler
+
+    def note_and_hand_over(*args: Any, **kwargs: Any) -> Any:
+        note()
+        return hand_over(*args, **kwargs)
+
+    with patch.object(OutputGraph, "call_user_compiler", note_and_hand_over):
+        yield
+
+
+def _reset_dynamo() -> None:
+    torch._dynamo.reset()
+    # That leaves the modules it knows by name, in a cache and in the globals of what it compiled. But here
+    # a name may since have passed to another release.
+    _import_module.cache_clear()
+    for scope in [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]:
+        for alias in [name for name in scope if name.startswith("__import_") and name != "__import__"]:
+            del scope[alias]
+
+
+@contextmanager
+def compiling(
+    function: Callable[..., Any], mode: str, **options: Any
+) -> Iterator[tuple[Callable[..., Any], Compilation]]:
+    """Yields `function` as the mode runs it. Call it inside the block: compiling is lazy."""
+    settings = MODES[mode]
+    if settings.options is None:
+        yield function, Compilation()
+        return
+    _reset_dynamo()
+    PyCodeCache.cache_clear()  # a program that was loaded without the poison would never get it
+    counters.clear()
+    define = PythonWrapperCodegen.define_user_defined_triton_kernel
+
+    def define_and_inspect(wrapper: Any, kernel: Any, configs: list[Any], *args: Any, **kwargs: Any) -> Any:
+        definition = define(wrapper, kernel, configs, *args, **kwargs)
+        seen.own_names[definition[0]] = kernel.fn.__name__
+        with suppress(CompilationError):  # the real build reports it, in its own words
+            if wide := widened_scalars(kernel, dict(definition[1]), configs[0].kwargs if configs else {}):
+                seen.widened[kernel.fn.__name__] = wide
+        return definition
+
+    with ExitStack() as stack:
+        # Up to torch 2.9, collecting a swallowed exception's frames can clear a FakeTensor that is in use.
+        gc.disable()
+        stack.callback(gc.enable)
+        seen = Compilation(stack.enter_context(analysis.watching(settings.fallback)))
+        stack.enter_context(patch.object(GraphLowering, "save_output_code", seen.programs.append))
+        stack.enter_context(
+            patch.object(PythonWrapperCodegen, "define_user_defined_triton_kernel", define_and_inspect)
+        )
+        yield torch.compile(function, **settings.options | options), seen
+
+
+def mark_leading_sizes_dynamic(tensor: torch.Tensor) -> None:
+    """As a second shape would, but at the first call, which saves a compile."""
+    for dimension in range(tensor.ndim - 1):
+        torch._dynamo.maybe_mark_dynamic(tensor, dimension)

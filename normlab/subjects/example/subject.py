@@ -1,0 +1,125 @@
+"""A target, its reference and its examples, checked against each other."""
+
+import inspect
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from normlab.core import blame
+from normlab.core.cases import Case, Recipe
+from normlab.core.errors import UsageError
+from normlab.core.finding import listed
+from normlab.judging.tensors import dtype_name
+from normlab.subjects.callables import as_function, refuse_uncallable, signature_of
+from normlab.subjects.errors import error_text, raise_if_host
+from normlab.subjects.example.arguments import Example, checked_examples, main_tensor, refuse_misfit
+from normlab.subjects.example.results import result_parts
+from normlab.subjects.example.state import Substituting, holding, state_of
+from normlab.subjects.example.variations import Variations
+from normlab.subjects.op import Tensors
+from normlab.subjects.operands import copies
+
+
+def _instance(value: Any, role: str) -> Any:
+    """A module class stands for a module made with no arguments."""
+    refuse_uncallable(value, role)
+    if not (inspect.isclass(value) and issubclass(value, nn.Module)):
+        return value
+    try:
+        inspect.signature(value).bind()
+    except TypeError:
+        raise UsageError(
+            f"the {role} is a module class that needs arguments; name a module made from it"
+        ) from None
+    torch.manual_seed(0)
+    return value()
+
+
+def _counterparts(reference: Tensors, target: Tensors, operands: dict[str, str]) -> dict[str, str]:
+    """For each of the reference's tensors, the target's: by path, or else by a unique shape."""
+    paths = {path: operands[path] for path in reference if path in target}
+    for path, tensor in reference.items():
+        free = {operands[own] for own in target if target[own].shape == tensor.shape} - set(paths.values())
+        rivals = [own for own in reference if own not in paths and reference[own].shape == tensor.shape]
+        if path not in paths and len(free) == len(rivals) == 1:
+            paths[path] = free.pop()
+    lost = [
+        path for path, tensor in reference.items() if path not in paths and isinstance(tensor, nn.Parameter)
+    ]
+    if lost and target:
+        raise UsageError(
+            f"the reference's {listed(lost, 4)} can't be matched with the target's {listed(target, 4)}; give "
+            "their parameters the same names"
+        )
+    return paths
+
+
+class Subject:
+    def __init__(self, target: Any, reference: Any, example: Any, seed: int, device: str) -> None:
+        self.target, self.reference = _instance(target, "target"), _instance(reference, "reference")
+        self.is_instantiated = self.target is not target
+        torch.manual_seed(seed)
+        try:
+            with blame.running("example"):
+                calls = checked_examples(example, device)
+        except UsageError:
+            raise
+        except Exception as error:
+            raise_if_host(error)
+            raise UsageError(f"the example raised {error_text(error)}") from None
+        signature = signature_of(self.reference)
+        for call in calls:
+            refuse_misfit(signature, call, "reference")
+            refuse_misfit(signature_of(self.target), call, "target")
+        signature = signature or signature_of(self.target)
+        self.examples = [Example.read(call, signature) for call in calls]
+        self._variations = [
+            Variations(each, example, item, self._plain_results, signature, seed, device)
+            for item, each in enumerate(self.examples)
+        ]
+        self._device = device
+
+        by_path = state_of(self.target)
+        taken = {name for each in self.examples for name in each.tensors}
+        first_paths = {
+            id(tensor): path for path, tensor in reversed(by_path.items())
+        }  # a tied weight has two
+        names = {key: f"self.{path}" if path in taken else path for key, path in first_paths.items()}
+        self.target_paths = {path: names[id(tensor)] for path, tensor in by_path.items()}
+        self.state = {self.target_paths[path]: tensor for path, tensor in by_path.items()}
+        self.reference_paths = _counterparts(state_of(self.reference), by_path, self.target_paths)
+        if not all(each.tensors or self.state for each in self.examples):
+            raise UsageError("the example holds no tensor")
+
+    def call_reference(self, example: Example, tensors: Tensors) -> dict[str, Any]:
+        reads_module = self.state and not self.reference_paths
+        with holding(self.reference, self.reference_paths, tensors):
+            args, kwargs = example.arguments(tensors)
+            with Substituting(self.state, tensors) if reads_module else nullcontext():
+                return result_parts(as_function(self.reference)(*args, **kwargs))
+
+    def _plain_results(self, example: Example) -> list[torch.Tensor]:
+        given = example.tensors | self.state
+        is_portable = all(tensor.device.type == "cpu" for tensor in given.values())
+        with sdpa_kernel(SDPBackend.MATH):  # the fused ones do not check all their sizes
+            parts = self.call_reference(example, copies(given, device=self._device if is_portable else None))
+        return [part for part in parts.values() if isinstance(part, torch.Tensor)]
+
+    def variations(self, case: Case) -> Variations:
+        return self._variations[(case.input.item or 1) - 1]
+
+    def cases(self, case: Case) -> list[Case]:
+        """One for each example, with the shape and dtype of its main tensor."""
+        cases = []
+        for item, example in enumerate(self.examples, 1):
+            main = main_tensor(example.tensors, self.state)
+            largest = max((example.tensors or self.state).values(), key=torch.Tensor.numel)
+            is_argument = any(tensor is main for tensor in example.tensors.values())
+            shape = main.shape if main is not None and is_argument else largest.shape
+            dtype = dtype_name(main.dtype) if main is not None else "other"
+            recipe = Recipe(item=item if len(self.examples) > 1 else None)
+            cases.append(case.but(shape=tuple(shape) or (1,), dtype=dtype, input=recipe))
+        return cases

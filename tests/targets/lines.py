@@ -1,0 +1,115 @@
+"""One kernel with a slip for each kind of event. A comment names the slip that its line makes."""
+
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _scaled_softmax(X, G, Y, Total, width, stride, SLIP: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    if SLIP == "offset":
+        start = tl.program_id(0) * stride  # offset
+    elif SLIP == "stride":
+        start = row * (width - width % 2)  # stride
+    else:
+        start = row * stride
+    cols = tl.arange(0, BLOCK)
+    inside = cols < width
+    if SLIP == "bound":
+        inside = cols <= width  # bound
+    if SLIP == "filler":
+        x = tl.load(X + start + cols, inside, 0.0)  # filler
+    else:
+        x = tl.load(X + start + cols, inside, float("-inf"))
+    x = x.to(tl.float32)
+    if SLIP == "clamp":
+        x = tl.minimum(x, 20.0)  # clamp
+    top = tl.max(x)
+    if SLIP == "guard":
+        e = tl.exp(x)  # guard
+    elif SLIP == "narrow":
+        e = tl.exp((x * 64).to(tl.bfloat16) / 64 - top)  # narrow
+    else:
+        e = tl.exp(x - top)
+    gain = tl.load(G + cols, inside, 0.0).to(tl.float32)
+    if SLIP == "sign":
+        y = e / tl.sum(e) - gain  # sign
+    elif SLIP == "factor":
+        y = e / tl.sum(e) + gain * 0.5  # factor
+    else:
+        y = e / tl.sum(e) + gain
+    if SLIP == "branch" and width == 300:
+        y = y * y  # branch
+    tl.store(Y + row * width + cols, y, inside)
+    if SLIP == "race":
+        tl.store(Total, tl.load(Total) + top)  # race
+    else:
+        tl.atomic_add(Total, top)
+
+
+def _with(slip):
+    def scaled_softmax(x, gain):
+        x, gain = x.contiguous(), gain.contiguous()
+        rows, width = x.shape
+        y, total = torch.empty_like(x), x.new_zeros(1, dtype=torch.float32)
+        programs = rows - rows % 2 if slip == "grid" else rows  # grid
+        _scaled_softmax[(programs,)](
+            x, gain, y, total, width, x.stride(0) if rows > 1 else width, slip, triton.next_power_of_2(width)
+        )
+        return y
+
+    return scaled_softmax
+
+
+SLIPS = (
+    "stride",
+    "bound",
+    "filler",
+    "clamp",
+    "guard",
+    "narrow",
+    "sign",
+    "factor",
+    "branch",
+    "race",
+    "grid",
+    "offset",
+)
+globals().update({slip: _with(slip) for slip in (*SLIPS, "sound")})
+
+
+def sound_reference(x, gain):
+    return x.float().softmax(-1).to(x.dtype) + gain
+
+
+def sound_example(device):
+    return torch.randn(4, 32, device=device), torch.randn(32, device=device)
+
+
+@triton.jit
+def _square(x):
+    return tl.sqr(x)  # misspelt
+
+
+@triton.jit
+def _broken(X, Y, SLIP: tl.constexpr):
+    cols = tl.arange(0, 128)
+    x = tl.load(X + cols)
+    if SLIP == "misspelt":
+        x = _square(x)
+    if SLIP == "shapes":
+        x = x + tl.arange(0, 16)  # shapes
+    tl.store(Y + cols, x)
+
+
+def _broken_by(slip):
+    def launch(x, gain):
+        y = torch.empty_like(x)
+        _broken[(1,)](x, y, slip)
+        return y
+
+    return launch
+
+
+misspelt, shapes = _broken_by("misspelt"), _broken_by("shapes")

@@ -130,7 +130,9 @@ def test_every_axis_can_be_put_back_and_put_into_words():
     lab, _ = checked(lambda case: 0, dtypes=("bf16", "fp32"), modes=("eager", "compiled"))
     for case in lab.probes:
         made = [axis for axis in AXES if axis.put_back(lab, case) != case]
-        assert all(axis.describe(lab, case) for axis in made) and (made or case == lab.base)
+        assert all(axis.describe(lab, case) for axis in made) and (
+            made or case.but(bounds_checked=False) == lab.base
+        )
 
 
 def test_separate_causes_are_separate_faults():

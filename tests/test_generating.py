@@ -106,7 +106,7 @@ def test_a_last_column_that_is_dropped_in_16_bits_is_not_put_down_to_rounding():
     results = normlab.check(
         mean, reference=lambda x: x.mean(-1), example=example, modes="eager", backward=False
     )
-    assert kinds(results) == ["unexplained"]
+    assert kinds(results) == ["unexplained"], results.faults
 
 
 def test_a_size_that_an_earlier_call_left_behind_is_state(tmp_path, run_script):

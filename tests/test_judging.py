@@ -16,6 +16,7 @@ import triton.language as tl
 import normlab
 from helpers import AS_GIVEN, cli, kinds
 from normlab import UsageError
+from normlab.core.targets import live_folder
 
 pytestmark = pytest.mark.any_device
 X = torch.randn(16, 64, generator=torch.Generator().manual_seed(0))
@@ -152,7 +153,7 @@ def test_a_small_view_travels_without_its_storage(run_script):
 
     results = check(wrong, lambda x: x + 1, (view,), backward=False)
     assert kinds(results) == ["unexplained"]
-    folder = normlab.params.live.live_folder(results.one().case.example)
+    folder = live_folder(results.one().case.example)
     assert sum(file.stat().st_size for file in os.scandir(os.path.dirname(folder))) < 2**27
 
 

@@ -146,9 +146,11 @@ def test_an_example_keeps_its_layout_and_aliasing(tmp_path, monkeypatch, device,
     )
     if not is_embedded:
         monkeypatch.setattr(live_source, "MOST_SAVED_BYTES", 10)
-        torch.save(example, tmp_path / "tuple_.pt")
     target = target_of(example, "example")
     assert public_name(target) == "example"
+    if not is_embedded:
+        assert "too large to carry" in written_out({"example": target}, tmp_path)
+        return
     checks = f"""
 from normlab.worker.loading import load
 for fresh in (None, False, True):
@@ -295,8 +297,8 @@ from normlab.worker.loading import load
 def named(name):
     return load({str(tmp_path)!r} + "/files/" + name, "layer_norm", None)
 for _ in range(2):
-    release = load("liger==0.6.2", "layer_norm", {str(tmp_path / "release")!r})
     named("plain.py:x")
+    release = load("liger==0.6.2", "layer_norm", {str(tmp_path / "release")!r})
     assert release.home == "release" and sys.modules[release.__module__].LigerLayerNorm is release
     assert named("mine.py:home")() == "own" and named("mine.py:same")() is named("mine.py:state")
     assert load("liger", "layer_norm", None).home == "own"

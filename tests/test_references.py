@@ -115,7 +115,7 @@ def test_a_gradient_may_stay_finite_where_that_of_the_reference_does():
     assert results.faults[0].condition == "infinite upstream gradients"
     hiding = target("ops", "residual_hiding_overflow")
     reference = target("ops", "residual_hiding_overflow_reference")
-    assert not check(hiding, reference, target("ops", "residual_example")).findings
+    assert not check(hiding, reference, target("ops", "residual_example")).faults
 
 
 def test_a_reference_that_refuses_infinite_gradients_leaves_a_gap():

@@ -16,7 +16,7 @@ from normlab.engine.symptoms import Sign
 MOST_CHECKED_ELEMENTS = 2**22
 OFFSET_LIMIT = 2**31
 GROSS = 0.5  # of the true values' size. Rounding does not reach that on ordinary input, even in 16 bits
-TINY_SIZE = 8  # at which one lost element is gross
+TINY_SIZE, GROSS_WHEN_TINY = 8, 0.15  # one lost element shows there, and rounding has nothing to add up
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _overwrite(lab: Lab, shrunk: Shrunk) -> Clue | None:
 
 def _miscompiled(lab: Lab, shrunk: Shrunk) -> Clue | None:
     case = shrunk.case
-    if case.mode == "eager" or not ("mode" in shrunk.needs or not lab.one(case.in_eager()).ran):
+    if "mode" not in shrunk.needs:
         return None
     stage = compiled.first_stage(lab.one, case)
     if shrunk.needs_any("calls", "layouts") and case.usage.sequence != compiled.OTHER_NUMBERS:
@@ -126,7 +126,7 @@ def _unrepeatable(lab: Lab, shrunk: Shrunk) -> Clue | None:
     ]
     if varying := next(filter(_varies, plain + own), None):
         return Clue("unrepeatable", "varies", shown=replace(shrunk, failure=varying, needs=()))
-    if plain and plain[0].case.mode == "eager" and lab.cures(plain[0], fresh=True):
+    if plain and plain[0].case.shape == lab.base.shape and lab.cures(plain[0], fresh=True):
         return Clue("unrepeatable", "stale", shown=replace(shrunk, failure=plain[0], needs=()))
     return None
 
@@ -154,9 +154,9 @@ def is_inexact(failure: Measurement) -> bool:
     return bool(failure.having("wrong")) and all(failure.tensors[name].elements for name in failure.faulty)
 
 
-def _is_gross(failure: Measurement) -> bool:
+def _is_gross(failure: Measurement, share: float) -> bool:
     tensors = [failure.tensors[name] for name in failure.faulty]
-    return any(each.nan or (each.max_abs or 0) > GROSS * (each.true_rms or float("inf")) for each in tensors)
+    return any(each.nan or (each.max_abs or 0) > share * (each.true_rms or float("inf")) for each in tensors)
 
 
 def narrow(lab: Lab, shrunk: Shrunk) -> Clue | None:
@@ -166,8 +166,8 @@ def narrow(lab: Lab, shrunk: Shrunk) -> Clue | None:
         return None
     if case.but(sizes=(), item=None).input == Recipe() and case.width > 2:
         sizes = {name: min(size, TINY_SIZE) for name, size in lab.sizes(case).items()}
-        tiny = lab.variant(case, sizes) if case.reference and case.mode == "eager" else None
-        if _is_gross(failure) or (tiny and _is_gross(lab.one(tiny))):
+        tiny = lab.variant(case, sizes) if case.mode == "eager" else None
+        if _is_gross(failure, GROSS) or (tiny and _is_gross(lab.one(tiny), GROSS_WHEN_TINY)):
             return None
     return (
         Clue("narrow-intermediate", "narrow")
@@ -183,7 +183,7 @@ def _lasting_state(lab: Lab, shrunk: Shrunk) -> Clue | None:
     may_be = is_preceded or ("sizes" in shrunk.needs and origin.case in lab.probes and origin.ran)
     if not may_be or origin.case.mode != "eager" or not lab.cures(origin, sequence=None, fresh=True):
         return None
-    again = origin if is_preceded else lab.one(origin.case.but(sequence=AFTER_OTHER_SIZES))
+    again = origin if is_preceded else lab.one(origin.case.but(sequence=AFTER_OTHER_SIZES, fresh=True))
     shown = replace(shrunk, failure=again if again.faulty else origin, needs=())
     return Clue("shared-state", "sequence", {"sequence": AFTER_OTHER_SIZES}, shown=shown)
 

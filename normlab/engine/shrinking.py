@@ -155,10 +155,10 @@ def minimise(lab: Lab, shrunk: Shrunk, is_of_its_kind: Callable[[Shrunk], bool])
     small = with_control(lab, replace(shrunk, failure=lab.one(case)))
     near = _neighbours(lab, case) if "sizes" in shrunk.needs or not small.passing else iter(())
     for name, other in itertools.islice(near, MOST_NEIGHBOURS):
-        if (
-            other.elements <= MOST_ELEMENTS
-            and not small.symptom.left_in(lab.one(other))
-            and lab.passes(other)
+        # A few elements may be right by luck, so it must also pass with the other sizes as they were.
+        fuller = lab.variant(shrunk.case, {name: lab.sizes(other)[name]}) or other
+        if other.elements <= MOST_ELEMENTS and all(
+            lab.passes(each) for each in (other, fuller) if each.elements <= MOST_ELEMENTS
         ):
             return replace(small, passing=other, edge=name)
     return small

@@ -19,7 +19,7 @@ from normlab.core.privacy import public_path
 from normlab.core.sources import package_root
 from normlab.params.cell_source import source_of, statements_run
 from normlab.params.packing import global_names, submodules
-from normlab.params.recipes import innermost, is_installed, ops_named_in
+from normlab.params.recipes import innermost, is_installed, ops_named_in, recipe
 
 MOST_SAVED_BYTES = 16 * 2**20
 
@@ -111,6 +111,23 @@ def _scope(*functions: Any) -> dict[str, Any]:
     return scope
 
 
+def _reduced(tensor: Any) -> tuple[Any, ...]:
+    """As bytes, since torch saves only one dtype for a storage. A view leaves a large storage behind."""
+    import torch
+
+    own = tensor.detach().clone() if tensor.untyped_storage().nbytes() > MOST_SAVED_BYTES else tensor
+    layout = own.storage_offset(), tuple(own.shape), own.stride()
+    arguments = own.untyped_storage(), *layout, False, {}, own.dtype
+    return (
+        torch._utils._rebuild_tensor_v3,
+        arguments,
+        tensor.requires_grad,
+        None,
+        None,
+        torch.Tensor.requires_grad_,
+    )
+
+
 class _TheScript:
     def __reduce__(self) -> tuple[Any, ...]:
         return importlib.import_module, ("__main__",)
@@ -194,6 +211,8 @@ class _Writer:
 
         class Pickler(pickle.Pickler):
             def reducer_override(self, each: Any) -> Any:
+                if type(each) is torch.Tensor and recipe(each) and not (each.is_conj() or each.is_neg()):
+                    return _reduced(each)
                 is_code = inspect.isclass(each) or inspect.isfunction(innermost(each))
                 if is_code and not is_installed(sys.modules.get(innermost(each).__module__)):
                     return getattr, (_TheScript(), writer.name_for(each))

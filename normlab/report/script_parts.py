@@ -120,7 +120,7 @@ def assembled(
         "saved": opening * bool(data),
     }
     script = rendered(templates / "frame.py.j2", case=case, uses_normlab="import failing_on" in body, **frame)
-    return replace(finding, script=re.sub(r"\n{4,}", "\n\n\n", script) + "\n", script_data=data)
+    return replace(finding, script=re.sub(r"\n{4,}", "\n\n\n", script).rstrip() + "\n", script_data=data)
 
 
 def with_data_beside_it(script: str) -> str:

@@ -28,6 +28,12 @@ def source_of(*definitions: Any) -> str:
 
 def rendered(template: Path, **values: Any) -> str:
     loader = FileSystemLoader(template.parent)
-    jinja = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    jinja = Environment(
+        loader=loader,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        lstrip_blocks=True,
+    )
     jinja.filters["repr"] = repr
     return jinja.get_template(template.name).render(values)

@@ -21,7 +21,7 @@ def _targets(parameters: dict[str, Any]) -> list[str]:
         f"liger=={parameters[name]}" for name in ("liger_version", "fixed_version") if parameters.get(name)
     ]
     named += [peer for peer in parse("peers", parameters.get("peers")) if is_liger(peer)]
-    return list(parse("targets", named))
+    return list(parse("targets", named)) if any(named) else []
 
 
 def _scanned_releases(parameters: dict[str, Any]) -> list[str]:

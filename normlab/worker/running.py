@@ -62,7 +62,7 @@ def run(op: Op, embedded: bool = False) -> Run:
         function, compilation = stack.enter_context(compiling(function, case.mode, **options))
         function = with_layers(function, bool(op.written)) if embedded else function
         # A fresh eager case is the control for state that earlier calls leave behind.
-        for earlier in op.earlier() if compiled or not case.fresh else ():
+        for earlier in op.earlier() if compiled or case.usage.sequence or not case.fresh else ():
             call_once(function, earlier, "nan")
         call = partial(call_once, function, op)
         _ = op.operands, op.upstream  # made before anything is watched

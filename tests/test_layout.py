@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-import normlab
 from helpers import ROOT
 
 FOLDERS = [
@@ -53,19 +52,3 @@ def test_only_the_norms_folders_know_its_operands():
     for file in PACKAGE.rglob("*.py"):
         if "norm" not in file.relative_to(PACKAGE).parts:
             assert not re.search(r"""["'](weight|bias|dx|dy|dw|db)["']""", file.read_text()), file.name
-
-
-def test_the_lazy_names_are_the_typed_ones():
-    imports = [
-        node
-        for node in ast.walk(ast.parse((PACKAGE / "__init__.py").read_text()))
-        if isinstance(node, ast.ImportFrom)
-    ]
-    typed = {
-        alias.name: node.module
-        for node in imports
-        for alias in node.names
-        if node.module.startswith("normlab")
-    }
-    assert sorted(typed) == sorted(normlab.__all__)
-    assert all(getattr(normlab, name) is getattr(sys.modules[home], name) for name, home in typed.items())

@@ -52,7 +52,7 @@ def test_one_percent_is_found_in_fp32_and_a_mistake_in_every_dtype(name):
 @pytest.mark.parametrize(("name", "notes"), [("matmul", ["tf32"]), ("exact_matmul", [])])
 def test_tf32_is_a_note(name, notes):
     results = check_op("liger_ops", name, modes="eager")
-    assert [finding.kind for finding in results.findings] == notes and not results.faults
+    assert [finding.kind for finding in results.findings] == [*notes, "index-overflow"] and not results.faults
 
 
 @pytest.mark.long

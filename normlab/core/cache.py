@@ -3,10 +3,14 @@
 import os
 from pathlib import Path
 
-from platformdirs import user_cache_path
+
+def _usual() -> Path:
+    import platformdirs  # a worker is told the folder, and may lack this
+
+    return platformdirs.user_cache_path("normlab")
 
 
 def cache_folder(name: str) -> Path:
-    folder = Path(os.environ.get("NORMLAB_CACHE") or user_cache_path("normlab")).resolve() / name
+    folder = Path(os.environ.get("NORMLAB_CACHE") or _usual()).resolve() / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder

@@ -13,14 +13,14 @@ from triton.runtime.interpreter import (
     ScanOps,
     TensorHandle,
     interpreter_builder,
-    interpreter_semantic,
 )
 
 from normlab.core.tracing import Event, Place, What
-from normlab.emulation import rewriting, shadows
+from normlab.emulation import rewriting, shadows, widening
 from normlab.emulation.arithmetic import numbers
 from normlab.emulation.call_sites import CallSite
 from normlab.emulation.shadows import Shadow, nearest_first, shadow_of
+from normlab.emulation.widening import is_narrow
 from normlab.hooks.patching import Patch
 from normlab.subjects.operands import span
 
@@ -63,10 +63,6 @@ class Access:
 
 def _is_float(handle: Any) -> bool:
     return handle.dtype.scalar.is_floating()
-
-
-def _is_narrow(dtype: Any) -> bool:
-    return dtype.scalar.is_bf16() or dtype.scalar.is_fp16()
 
 
 def _like(handle: Any, values: np.ndarray) -> Any:
@@ -252,7 +248,7 @@ class Tracer:
             if _is_float(result):
                 self._not_finite(name, place, operands, result)
             result = self._clamp(place, operands, result) if name in _CLAMPS else result
-        if isinstance(result, TensorHandle) and name not in shadows.RESHAPING and _is_narrow(result.dtype):
+        if isinstance(result, TensorHandle) and name not in shadows.RESHAPING and is_narrow(result.dtype):
             self._note(What.NARROW, place, dtype=result.dtype.scalar.name, is_load=name in _ACCESSES)
         return result
 
@@ -296,7 +292,7 @@ class Tracer:
     def _reduce(self, apply: Callable[..., Any], reduction: Any, operands: tuple[Any, ...]) -> Any:
         place = rewriting.users_place()
         if self._undoes(What.NARROW, place):
-            operands = tuple(map(self._widened, operands))
+            operands = tuple(map(widening.widened, operands))
         if isinstance(reduction, ReduceOps) and len(operands) == 1:
             operands = (self._without_filler(reduction, place, operands[0]),)
         results, handles = apply(reduction, operands), [each.handle for each in operands]
@@ -312,59 +308,9 @@ class Tracer:
             result.shadow = replace(shadow, offset=None, is_spread=False)
             if _is_float(result):
                 self._not_finite("reduce", place, handles, result)
-            if _is_narrow(result.dtype):
+            if is_narrow(result.dtype):
                 self._note(What.NARROW, place, dtype=result.dtype.scalar.name, is_load=False)
         return results
-
-    # Running a line in fp32.
-
-    def _widened(self, value: Any) -> Any:
-        is_narrow = isinstance(value, tl.tensor) and _is_narrow(value.dtype)
-        return (
-            type(interpreter_semantic).cast(interpreter_semantic, value, tl.float32) if is_narrow else value
-        )
-
-    def _widening(self) -> list[Patch]:
-        semantic, is_storing = interpreter_semantic, list[bool]()
-        cast, check, load, store = (
-            semantic.cast,
-            semantic.binary_op_type_checking_impl,
-            semantic.load,
-            semantic.store,
-        )
-
-        def is_active() -> bool:
-            return not is_storing and self._undoes(What.NARROW, rewriting.users_place())
-
-        def wide_cast(value: Any, dtype: Any, *rest: Any, **options: Any) -> Any:
-            return (
-                cast(value, tl.float32)
-                if _is_narrow(dtype) and is_active()
-                else cast(value, dtype, *rest, **options)
-            )
-
-        def wide_operands(left: Any, right: Any, *rest: Any, **options: Any) -> Any:
-            pair = map(self._widened, (left, right)) if is_active() else (left, right)
-            return check(*pair, *rest, **options)
-
-        def as_written(access: Callable[..., Any]) -> Callable[..., Any]:
-            def apply(*args: Any, **options: Any) -> Any:
-                is_storing.append(True)
-                try:
-                    result = access(*args, **options)
-                finally:
-                    is_storing.pop()
-                return self._widened(result) if is_active() else result
-
-            return apply
-
-        new = {
-            "cast": wide_cast,
-            "binary_op_type_checking_impl": wide_operands,
-            "load": as_written(load),
-            "store": as_written(store),
-        }
-        return [(semantic, name, each) for name, each in new.items()]
 
     def _outermost(self, follow: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
         """One operation of the interpreter may be made of others."""
@@ -404,7 +350,11 @@ class Tracer:
             if self.undo and self.undo.events[0].what == What.FACTOR
             else _OPERATIONS
         )
-        own = self._widening() if is_widening else map(of_operation, names)
+        own = (
+            widening.patches(lambda: self._undoes(What.NARROW, rewriting.users_place()))
+            if is_widening
+            else map(of_operation, names)
+        )
         return list(
             itertools.chain(
                 own,

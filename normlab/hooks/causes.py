@@ -1,17 +1,17 @@
 """Explains why torch's analysis of a launch failed, or missed a write."""
 
-import inspect
+import linecache
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from triton.compiler.errors import CompilationError
-from triton.runtime.jit import JITFunction
 
 from normlab.core.evidence import ELSEWHERE, AnalysisFailure, Cause
 from normlab.core.privacy import public_path, scrub
 from normlab.hooks.kernel_ir import INLINE_ASM, Write, is_tensor, writes_of
 from normlab.hooks.replay import SYMBOLIC
+from normlab.subjects.kernels import failing_place, line_of
 
 
 @dataclass
@@ -42,40 +42,19 @@ class KernelCall:
         return {write.argument for write in self.writes - {without_pointers}}
 
 
-def _owner_of(source: str, kernel: Any) -> Any:
-    """The kernel, or the jitted helper within its reach, that has this source."""
-    waiting, visited = [kernel], set()
-    while waiting:
-        function = waiting.pop()
-        if function.src == source:
-            return function
-        visited.add(id(function))
-        values = list(function.fn.__globals__.values())
-        values += [inner for value in values if inspect.ismodule(value) for inner in vars(value).values()]
-        waiting += {id(v): v for v in values if isinstance(v, JITFunction) and id(v) not in visited}.values()
-    return None
-
-
 def source_line(function: Any, offset: int = 0) -> tuple[str, str]:
     """The file:line and the text of a line, counted from the function's `def`."""
-    lines, first = inspect.getsourcelines(function.fn)
-    index = offset + next(i for i, line in enumerate(lines) if line.lstrip().startswith("def "))
-    return f"{public_path(function.fn.__code__.co_filename)}:{first + index}", lines[index].strip()
+    file, line = line_of(function, offset)
+    return f"{public_path(file)}:{line}", linecache.getline(file, line).strip()
 
 
 def describe(kernel: Any, error: BaseException, log_line: str) -> AnalysisFailure:
-    chain = [error]
-    while cause := chain[-1].__cause__:
-        chain.append(cause)
-    function, offset = kernel, 0
-    for link in chain:  # the innermost place that is the target's own code wins
-        if isinstance(link, CompilationError) and hasattr(link.node, "lineno"):
-            owner = _owner_of(link.src, kernel)
-            if owner is not None and not owner.fn.__module__.startswith("triton."):
-                function, offset = owner, link.node.lineno - 1
-    root = chain[-1]
+    root = error
+    while root.__cause__:
+        root = root.__cause__
     exception = getattr(root, "error_message", None) or f"{type(root).__name__}: {root}"
-    return AnalysisFailure(kernel.fn.__name__, scrub(exception), *source_line(function, offset), log_line)
+    place = source_line(*failing_place(kernel, error) or (kernel, 0))
+    return AnalysisFailure(kernel.fn.__name__, scrub(exception), *place, log_line)
 
 
 def cause_of_failure(call: KernelCall, error: BaseException, failure: AnalysisFailure) -> Cause:

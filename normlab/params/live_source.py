@@ -117,7 +117,7 @@ def _reduced(tensor: Any) -> tuple[Any, ...]:
 
     own = tensor.detach().clone() if tensor.untyped_storage().nbytes() > MOST_SAVED_BYTES else tensor
     layout = own.storage_offset(), tuple(own.shape), own.stride()
-    arguments = own.untyped_storage(), *layout, False, {}, own.dtype
+    arguments: tuple[Any, ...] = own.untyped_storage(), *layout, False, {}, own.dtype
     return (
         torch._utils._rebuild_tensor_v3,
         arguments,

@@ -19,7 +19,7 @@ from normlab.core.errors import JobFailed, NotApplicable
 from normlab.core.privacy import public_path, scrub
 from normlab.worker.jobs import Job, Loaded, Reply
 
-OWN_PACKAGES = ("normlab", "triton_layernorm", "layernorm_specimens", "cloudpickle", "platformdirs")
+OWN_PACKAGES = ("normlab", "triton_layernorm", "layernorm_specimens", "cloudpickle")
 KEPT_OUTPUT_BYTES = 2**16
 EXIT_SECONDS = 30  # torch 2.8 can take several to end its compile workers
 PRINTED_LINES = 8
@@ -53,6 +53,7 @@ def worker_environment(folder: Path, inherit_path: bool) -> dict[str, str]:
     inherited = [os.environ["PYTHONPATH"]] if inherit_path and os.environ.get("PYTHONPATH") else []
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(folder / "packages"), *inherited]),
+        "NORMLAB_CACHE": str(cache_folder("")),
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "torchinductor"),
     }
     # Binaries are keyed by their source and are built after the analysis, so they are safe to keep.

@@ -1,16 +1,16 @@
 """Reads an exception from the user's code: its words, its place, and whether the machine is to blame."""
 
 import errno
-import inspect
 import re
 import traceback
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from triton.runtime.jit import JITFunction
 
 from normlab.core.errors import HostError
 from normlab.core.privacy import public_path, scrub
+from normlab.subjects.kernels import failing_place, line_of
 
 _NOT_THE_USERS = re.compile(
     r"/normlab/(worker|subjects|judging|hooks|emulation)/|/torch/|/triton/|/numpy/|/importlib/|/python3\.\d+/(?!site-|dist-)|torchinductor"
@@ -47,18 +47,14 @@ def chain(error: BaseException) -> Iterator[BaseException]:
         link = getattr(link, "inner_exception", None) or link.__cause__ or link.__context__
 
 
-def _kernel_frames(error: BaseException) -> Iterator[traceback.FrameSummary]:
-    """Where Triton's compiler was when it raised, from the kernel inward. Its error has only a listing."""
-    listings: list[Any] = [link for link in chain(error) if hasattr(getattr(link, "node", None), "lineno")]
-    for link in listings:
-        visitors = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(link.__traceback__))
-        kernels: list[Any] = [getattr(each, "jit_fn", None) for each in visitors]
-        for function in [each.fn for each in kernels if getattr(each, "src", None) == link.src][:1]:
-            lines, first = inspect.getsourcelines(function)
-            header = next(at for at, line in enumerate(lines) if line.lstrip().startswith("def "))
-            yield traceback.FrameSummary(
-                function.__code__.co_filename, first + header + link.node.lineno - 1, ""
-            )
+def _kernel_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """Where a kernel failed to build. Triton's error has only a listing."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    kernels = (
+        [each for each in owners if isinstance(each, JITFunction)] if getattr(error, "src", None) else []
+    )
+    place = failing_place(kernels[-1], error) if kernels else None
+    return [traceback.FrameSummary(*line_of(*place), "")] if place else []
 
 
 def user_frame(error: BaseException) -> traceback.FrameSummary | None:

@@ -1,4 +1,4 @@
-"""Finds the Triton kernels that a target's code names, whether or not a call reaches them."""
+"""Finds the Triton kernels that a target's code names, and the line at which one fails to build."""
 
 import functools
 import inspect
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch._library.custom_ops import OPDEFS, CustomOpDef
-from triton.runtime.jit import KernelInterface
+from triton.runtime.jit import JITFunction, KernelInterface
 
 _LIBRARIES = ("torch", "triton", "normlab", "numpy", *sys.stdlib_module_names)
 _ENTRIES = {"forward", "backward", "__call__"}
@@ -67,3 +67,34 @@ def kernels_behind(target: Any) -> tuple[str, ...]:
                 seen[id(value)] = value
                 waiting += _reached(value, names)
     return tuple(kernels)
+
+
+def _owner_of(source: str, kernel: Any) -> Any:
+    """The kernel, or the jitted helper within its reach, that has this source."""
+    waiting, visited = [kernel], set()
+    while waiting:
+        function = waiting.pop()
+        if function.src == source:
+            return function
+        visited.add(id(function))
+        values = list(function.fn.__globals__.values())
+        values += [inner for value in values if inspect.ismodule(value) for inner in vars(value).values()]
+        waiting += {id(v): v for v in values if isinstance(v, JITFunction) and id(v) not in visited}.values()
+    return None
+
+
+def failing_place(kernel: Any, error: Any) -> tuple[Any, int] | None:
+    """The innermost function of the user's that Triton's compiler was in, and the line from its `def`."""
+    found = None
+    while error:
+        owner = _owner_of(error.src, kernel) if hasattr(getattr(error, "node", None), "lineno") else None
+        if owner is not None and not owner.fn.__module__.startswith("triton."):
+            found = owner, error.node.lineno - 1
+        error = error.__cause__
+    return found
+
+
+def line_of(function: Any, offset: int) -> tuple[str, int]:
+    lines, first = inspect.getsourcelines(function.fn)
+    header = next(at for at, line in enumerate(lines) if line.lstrip().startswith("def "))
+    return function.fn.__code__.co_filename, first + header + offset

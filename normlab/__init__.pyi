@@ -1,0 +1,33 @@
+"""The public names. Each is imported on first use."""
+
+from .core.cases import IN_A_MODEL as IN_A_MODEL
+from .core.cases import Case as Case
+from .core.cases import Recipe as Recipe
+from .core.errors import UsageError as UsageError
+from .params.notebook import defined as defined
+from .params.parameters import cases as cases
+from .params.parameters import parameters as parameters
+from .report.display import code as code
+from .report.display import table as table
+from .report.release_sentences import affected_releases as affected_releases
+from .report.results import Results as Results
+from .report.tables import program_diff as program_diff
+from .studies.auditing import audit as audit
+from .studies.auditing import layer_errors as layer_errors
+from .studies.checking import check as check
+from .studies.elements import worst_elements as worst_elements
+from .studies.judging import captured as captured
+from .studies.judging import differences as differences
+from .studies.judging import environment as environment
+from .studies.judging import judge as judge
+from .studies.judging import tensors as tensors
+from .studies.judging import train as train
+from .studies.speed import implementations as implementations
+from .studies.speed import time_calls as time_calls
+from .studies.speed import time_kernels as time_kernels
+from .studies.versions import reproducers as reproducers
+from .studies.versions import scan_versions as scan_versions
+from .studies.versions import use_liger as use_liger
+from .subjects.norm.capture import capture as capture
+from .workbook.data import load as load
+from .workbook.report import Report as Report

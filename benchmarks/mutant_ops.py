@@ -1,5 +1,6 @@
 """The ops of mutants.py: where each is, how it is called, its reference, and its inputs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -60,6 +61,22 @@ def distributions(device: Any, rows: int, width: int) -> Any:
 
 def gated(activation: Any) -> Any:
     return lambda a, b: (activation(a.float()) * b).to(a.dtype)
+
+
+def polynomial(x: Any, weight: Any, bias: Any) -> Any:
+    normed = [F.rms_norm(x.float() ** power, x.shape[-1:], eps=EPS) for power in (3, 2, 1)]
+    return (weight[0] * normed[0] + weight[1] * normed[1] + weight[2] * normed[2] + bias).to(x.dtype)
+
+
+def sparsemax(x: Any) -> Any:
+    ordered = x.sort(-1, descending=True).values
+    thresholds = (ordered.cumsum(-1) - 1) / torch.arange(1, x.shape[-1] + 1, device=x.device)
+    return (x - thresholds.amax(-1, keepdim=True)).relu()
+
+
+def divergence(guess: Any, true: Any) -> Any:
+    middle = torch.logaddexp(guess, true) - math.log(2)
+    return (guess.exp() * (guess - middle) + true.exp() * (true - middle)).sum() / (2 * len(guess))
 
 
 def liger(name: str, *rest: Any) -> dict[str, Op]:
@@ -129,6 +146,30 @@ OPS = {
         lambda own, guess, true: own.LigerKLDivLossFunction.apply(guess, true, "batchmean"),
         lambda guess, true: F.kl_div(guess, true, reduction="batchmean"),
         distributions,
+    ),
+    **liger(
+        "jsd",
+        lambda own, guess, true: own.LigerJSDFunction.apply(guess, true),
+        divergence,
+        lambda device, rows, width: (
+            distributions(device, rows, width)[0],
+            distributions(device, rows, width)[1].log(),
+        ),
+    ),
+    **liger(
+        "dyt",
+        lambda own, *given: own.LigerDyTFunction.apply(*given),
+        lambda x, alpha, gain, bias: (torch.tanh(alpha * x.float()) * gain + bias).to(x.dtype),
+        lambda device, rows, width: normal(device, BF16, (rows, width), (1,), (width,), (width,)),
+    ),
+    **liger(
+        "poly_norm",
+        lambda own, *given: own.LigerPolyNormFunction.apply(*given, EPS, False),
+        polynomial,
+        lambda device, rows, width: normal(device, FP32, (rows, width), (3,), ()),
+    ),
+    **liger(
+        "sparsemax", lambda own, x: own.LigerSparsemaxFunction.apply(x, -1), sparsemax, matrices(FP32, 1)
     ),
     "logsumexp": Op(
         "fla/ops/utils/logsumexp.py",

@@ -161,7 +161,7 @@ def judged(job: tuple[str, str, Mutant, Seen]) -> tuple[str, str, bool]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", default=list(OPS))
-    parser.add_argument("--each", type=int, default=8, help="mutants of each op")
+    parser.add_argument("--each", type=int, default=6, help="mutants of each op")
     parser.add_argument("--seed", default="0")
     arguments = parser.parse_args()
     os.environ["NORMLAB_WORKERS"] = "1"

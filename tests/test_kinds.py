@@ -161,7 +161,7 @@ def test_another_convention_hides_no_second_fault():
 def test_a_stray_store_hides_no_input_that_is_really_overwritten():
     summaries = {each.kind: each.summary for each in check("strays_and_overwrites_x", "scenarios").faults}
     assert set(summaries) == {"out-of-bounds", "input-overwritten"}
-    assert summaries["input-overwritten"].endswith("The call changed x.")
+    assert summaries["input-overwritten"].endswith("The call changed x.")  # and no size is blamed
 
 
 @pytest.mark.long

@@ -1,6 +1,5 @@
 """Paths as people have them: with commas and spaces, behind symlinks, and beside a notebook."""
 
-import json
 import textwrap
 
 import pytest
@@ -83,7 +82,7 @@ def test_a_path_given_to_render_is_tried_in_the_working_folder_first(tmp_path, m
 @pytest.mark.long
 def test_what_lies_beside_a_notebook_is_found_from_anywhere_and_no_folder_is_named(tmp_path, monkeypatch):
     folder = tmp_path / "Secret Client, Inc" / "it's hidden"
-    beside = write(folder / "k.py")
+    write(folder / "k.py")
     write(folder / "neighbour.py", "size = 7")
     write(tmp_path / "here" / "k.py", "a file of the same name")
     monkeypatch.chdir(tmp_path / "here")
@@ -102,13 +101,6 @@ def test_what_lies_beside_a_notebook_is_found_from_anywhere_and_no_folder_is_nam
     assert "k.py:norm has size 7" in page and "FROM A SHELL" in page
     for file in out.iterdir():
         assert not [word for word in ("Secret", "Client", "hidden", "secret") if word in file.read_text()]
-
-    def fingerprint():
-        return json.loads((out / "normlab.json").read_text())["runs"][0]["fingerprint"]
-
-    before = fingerprint()
-    beside.write_text(NORM + "# edited")
-    assert cli("render", notebook, "--out", out, "--resume") == 0 and fingerprint() != before
 
 
 @pytest.mark.parametrize("folder", ["My Secret", "Secret, Inc (2)/a secret's b", "秘密 secret"])

@@ -292,3 +292,24 @@ def test_a_committed_results_folder_is_whole_and_loads(folder):
         liger = frame.query("target == 'liger==0.6.2' and tensor == 'y'").groupby("mode").verdict.agg(set)
         installed = "unwritten" if frame.attrs["environment"]["fallback"] == "old" else "ok"
         assert dict(liger) == {"eager": {"ok"}, "replay": {"unwritten"}, "compiled": {installed}}
+
+
+@pytest.mark.long
+def test_resume_renders_again_once_a_file_that_the_target_imports_is_edited(tmp_path):
+    helper = tmp_path / "helper.py"
+    helper.write_text("from torch.nn import LayerNorm\n")
+    (tmp_path / "k.py").write_text("from helper import LayerNorm\n")
+    code = "import normlab\nnormlab.check('k.py:LayerNorm', dtypes='fp32', modes='eager', vary='none')"
+    notebook, page = (
+        write_notebook(tmp_path / "a.ipynb", code + "\nsize = 1", FINISH),
+        tmp_path / "out" / "a.ipynb",
+    )
+
+    def rendered():
+        assert cli("render", notebook, "--out", page.parent, "--resume") == 0
+        return page.read_bytes()
+
+    first = rendered()
+    assert rendered() == first
+    helper.write_text("from torch.nn import LayerNorm  # edited\n")
+    assert rendered() != first

@@ -213,7 +213,7 @@ def test_two_faults_of_one_kind_are_both_saved(tmp_path):
     )
     findings = normlab.load(saved, "findings")
     assert list(findings.kind) == ["special-case"] * 2 and findings.condition.nunique() == 2
-    assert len({file.read_text() for file in scripts.iterdir()}) == 2
+    assert len({file.read_text() for file in scripts.glob("*.py")}) == 2
 
 
 def test_diff_fails_on_rows_that_vanish_and_refuses_where_none_match(tmp_path, capsys):

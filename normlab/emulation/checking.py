@@ -128,9 +128,10 @@ def _note_accesses(launch: _Interpreted, traced: Traced, trace: Trace, is_whole:
     def behind(place: Place) -> tuple[tuple[str, Place], ...]:
         return next((each.behind for each in tracer.accesses.values() if each.place == place), ())
 
+    accused = {each.place for each in trace.noted(What.STRAY)}
     for key, stray in trace.events.items():
         if stray.what == What.STRAY and not stray.behind:
-            trace.events[key] = replace(stray, behind=behind(stray.place))
+            trace.events[key] = tracer.with_cleared_last(replace(stray, behind=behind(stray.place)), accused)
     for tag in _real_races(launch, ledger) if is_whole else ():
         place, store = ledger.conflicts[tag]
         other = (("other access", store),) if store and store != place else ()

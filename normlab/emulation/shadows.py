@@ -26,11 +26,11 @@ class Shadow:
     tensor: str | None = None  # the argument that a pointer came from
     is_data: bool = False  # it depends on something that was loaded
     is_spread: bool = False  # from fewer lanes
-    grows: bool = False  # with the program's id or a loop's counter
+    grows: Place | None = None  # with the program's id, a loop's counter or a loaded index, from that line
     filled: np.ndarray | None = None  # the lanes that come from a masked load's filler
     filler: tuple[Place, ...] = ()  # that load, and any line that changed the filler's nature
     offset: np.ndarray | None = None  # for each lane, the largest growing part that was computed in 32 bits
-    offset_at: Place | None = None
+    offset_at: tuple[Place, ...] = ()  # the line that computed that part, and the one that it grows from
 
 
 NOTHING = Shadow()
@@ -96,11 +96,11 @@ def _with_filler(shadow: Shadow, name: str, place: Place, operands: list[Any], r
 def _with_offset(shadow: Shadow, name: str, place: Place, operands: list[Any], result: Any) -> Shadow:
     known = [(each.offset, each.offset_at) for each in map(shadow_of, operands) if each.offset is not None]
     known = [pair for pair in known if pair[0].shape == result.data.shape]
-    largest, largest_at = max(known, key=lambda pair: pair[0].max(), default=(None, None))
+    largest, largest_at = max(known, key=lambda pair: pair[0].max(), default=(None, ()))
     if name in ("mul", "add") and shadow.grows and result.data.dtype == np.int32:
         own = np.abs(result.data.astype(np.int64))
         is_new = largest is None or (name == "mul" and own.max() > largest.max())
-        return replace(shadow, offset=own, offset_at=place if is_new else largest_at)
+        return replace(shadow, offset=own, offset_at=(place, shadow.grows) if is_new else largest_at)
     if not known or name not in ("mul", "add", "sub", "addptr", "int_cast", "select"):
         return shadow
     return replace(shadow, offset=np.max([offset for offset, _ in known], axis=0), offset_at=largest_at)
@@ -115,6 +115,6 @@ def combined(name: str, place: Place, operands: list[Any], result: Any) -> Shado
         next((each.tensor for each in shadows if each.tensor), None),
         any(each.is_data for each in shadows),
         bool(shadows) and all(each.is_spread for each in shadows),
-        name == "get_program_id" or any(each.grows for each in shadows),
+        place if name == "get_program_id" else next((each.grows for each in shadows if each.grows), None),
     )
     return _with_offset(_with_filler(shadow, name, place, operands, result), name, place, operands, result)

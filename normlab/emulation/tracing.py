@@ -100,6 +100,12 @@ class Tracer:
         events = self.undo.events if self.undo else ()
         return any((each.what, each.place, each.fact("tensor")) == (what, place, term) for each in events)
 
+    def with_cleared_last(self, event: Event, accused: set[Place]) -> Event:
+        """A line that sound accesses rely on too is a less likely cause."""
+        sound = (each for each in self.accesses.values() if each.place not in accused)
+        cleared = {place for each in sound for _, place in each.behind}
+        return replace(event, behind=tuple(sorted(event.behind, key=lambda each: each[1] in cleared)))
+
     # The paths, as rewriting.py reports them.
 
     def branch(self, test: Any, is_taken: bool, has_else: bool, compared: Callable[[], Any]) -> None:
@@ -117,7 +123,7 @@ class Tracer:
         lines = nearest_first((place, *nearest_first(*(shadow_of(each.handle).lines for each in bounds))))
         self._loops.append(lines)
         for counter in counters:
-            counter.handle.shadow, turns = Shadow(lines, grows=True), turns + 1
+            counter.handle.shadow, turns = Shadow(lines, grows=place), turns + 1
             yield counter
         self._loops.pop()
         self.empty_loops = self.empty_loops if turns else lines
@@ -143,18 +149,20 @@ class Tracer:
             )
         self._wrap(address, active, place)
         if result is not None:
-            shadow = Shadow((place,), is_data=True, grows=not _is_float(result))
+            shadow = Shadow((place,), is_data=True, grows=None if _is_float(result) else place)
             is_filled = _is_float(result) and not active.all()
             result.shadow = replace(shadow, filled=~active, filler=(place,)) if is_filled else shadow
 
     def _wrap(self, address: Shadow, active: np.ndarray, place: Place) -> None:
         """An offset that reaches over most of one of the largest tensors grows with it."""
         tensor = self.tensors.get(address.tensor or "")
-        if address.offset is None or tensor is None or address.offset_at is None or not active.any():
+        if address.offset is None or tensor is None or not active.any():
             return
         longest = max(map(span, self.tensors.values()))
         if 2 * address.offset[active].max() >= span(tensor) >= max(LEAST_SPAN, longest / 2):
-            self._note(What.WRAPS, address.offset_at, (("access", place),), tensor=address.tensor)
+            computed, source = address.offset_at
+            behind = ("index", source), ("access", place)
+            self._note(What.WRAPS, computed, behind, tensor=address.tensor, span=span(tensor))
 
     # Arithmetic.
 

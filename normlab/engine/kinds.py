@@ -92,11 +92,10 @@ def _overwrite(lab: Lab, shrunk: Shrunk) -> Clue | None:
         and not shrunk.needs_any("calls", "layouts")
         and lab.one(failure.case.but(no_grad=True)).evidence.overwritten
     )
-    return (
-        Clue("input-overwritten", "overwrite", {"names": changed})
-        if shrunk.symptom.sign == Sign.OVERWRITE or follows
-        else None
-    )
+    if shrunk.symptom.sign != Sign.OVERWRITE and not follows:
+        return None
+    in_bounds = [name for name in changed if name in _checked(lab, shrunk).evidence.overwritten]
+    return Clue("input-overwritten", "overwrite", {"names": in_bounds or changed})
 
 
 def _miscompiled(lab: Lab, shrunk: Shrunk) -> Clue | None:
@@ -125,7 +124,8 @@ def _unrepeatable(lab: Lab, shrunk: Shrunk) -> Clue | None:
         if not (each.case.input.layout or "stream" in shrunk.needs)
     ]
     if varying := next(filter(_varies, plain + own), None):
-        return Clue("unrepeatable", "varies", shown=replace(shrunk, failure=varying, needs=()))
+        shown = replace(shrunk, failure=varying, needs=())
+        return _stray(lab, shown) or Clue("unrepeatable", "varies", shown=shown)
     if plain and plain[0].case.shape == lab.base.shape and lab.cures(plain[0], fresh=True):
         return Clue("unrepeatable", "stale", shown=replace(shrunk, failure=plain[0], needs=()))
     return None

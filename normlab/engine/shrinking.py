@@ -158,7 +158,9 @@ def minimise(lab: Lab, shrunk: Shrunk, is_of_its_kind: Callable[[Shrunk], bool])
         # A few elements may be right by luck, so it must also pass with the other sizes as they were.
         fuller = lab.variant(shrunk.case, {name: lab.sizes(other)[name]}) or other
         if other.elements <= MOST_ELEMENTS and all(
-            lab.passes(each) for each in (other, fuller) if each.elements <= MOST_ELEMENTS
+            lab.passes(each) and not shrunk.symptom.left_in(lab.one(each))
+            for each in (other, fuller)
+            if each.elements <= MOST_ELEMENTS
         ):
             return replace(small, passing=other, edge=name)
     return small

@@ -28,6 +28,7 @@ MOST_SAVED_BYTES = 16 * 2**20
 class Written:
     expression: str = ""
     statements: list[str] = field(default_factory=list)
+    definitions: dict[str, list[str]] = field(default_factory=dict)  # the statements of each name
     files: dict[str, bytes] = field(default_factory=dict)  # what `saved_object` reads
 
 
@@ -155,7 +156,8 @@ class _Writer:
                 raise ValueError(f"{name} stands for two things")
             return
         self._values[name] = value
-        self.written.statements += self._statements(name, value)
+        self.written.definitions[name] = self._statements(name, value)
+        self.written.statements += self.written.definitions[name]
 
     def _with_needs(self, statements: list[str], scope: dict[str, Any], own: str = "") -> list[str]:
         for code in (compile(text, "", "exec", dont_inherit=True) for text in statements):
@@ -190,6 +192,13 @@ class _Writer:
         is_code = callable(value) and not isinstance(value, torch.nn.Module)
         if is_code and self._notebook.get(name) is value and (statements := _cell_statements(name)):
             return self._with_needs(statements, self._notebook)
+        if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return self._with_needs([f"{name} = torch.ops.{value}"], {"torch": torch})
+        if inspect.isfunction(value) and (compiling := recipe(value)):
+            (function,), decorator = compiling.args, compiling.function
+            options = "".join(f", {key}={each!r}" for key, each in decorator.kwargs.items())
+            called = decorator.args[1] if decorator.args else "compile"
+            return [f"{name} = torch.{called}({self.name_for(function)}{options})"]
         if inspect.isclass(value):
             methods = [getattr(each, "__func__", each) for each in vars(value).values()]
             scope = vars(sys.modules[value.__module__]) | _scope(*filter(inspect.isfunction, methods))

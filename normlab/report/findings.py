@@ -111,8 +111,13 @@ def _of_lost_launches(lab: Lab, outcome: Outcome, pairs: list[Pair]) -> list[Fin
 
 def _offsets_that_will_wrap(lab: Lab) -> list[Finding]:
     """With few rows, an offset within one row reaches over most of the tensor too."""
-    telling = [each for case, each in lab.probes.items() if case.rows > 2 or len(case.shape) == 1]
-    found = [(each, event) for each in telling for event in each.evidence.noted(What.WRAPS)]
+    telling = [each for case, each in lab.probes.items() if case.rows > 2 or len(lab.base.shape) == 1]
+    found = [
+        (each, event)
+        for each in telling
+        for event in each.evidence.noted(What.WRAPS)
+        if 2 * event.fact("span") >= each.case.elements
+    ]
     if not found:
         return []
     events = list({event.place: event for _, event in reversed(found)}.values())[::-1]
@@ -126,7 +131,7 @@ def _offsets_that_will_wrap(lab: Lab) -> list[Finding]:
     )
     kind = replace(KINDS["index-overflow"], severity="note")
     finding = Finding.of(kind, summary, found[0][0].case, events[0].place.location)
-    return [replace(finding, lines=lines_of(replace(each, behind=()) for each in events))]
+    return [replace(finding, lines=lines_of(replace(each, behind=each.behind[:1]) for each in events))]
 
 
 def findings(lab: Lab, outcome: Outcome, requested: list[Measurement]) -> list[Finding]:

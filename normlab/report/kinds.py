@@ -208,7 +208,7 @@ _CLUES: dict[str, str | Callable[[Clue, Shrunk], str]] = {
     "stray": _stray,
     "race": "In {race.kernel}, programs race on the same elements: in another order they give another "
     "result.",
-    "overwrite": lambda clue, shrunk: f"The call changed {listed(shrunk.failure.evidence.overwritten)}.",
+    "overwrite": lambda clue, shrunk: f"The call changed {listed(clue.facts['names'])}.",
     "compiled": lambda clue, shrunk: compiled_words(**clue.facts),
     "compiled-condition": "It is right in eager, and no launch is missing. The first stage that goes wrong "
     "is {stage}.",

@@ -104,6 +104,7 @@ _PARTS = {
     "mask": "computes its mask",
     "address": "computes its address",
     "loop": "sets the bounds of its loop",
+    "index": "gives the 32-bit index that it grows with",
     "grid": "computes the grid",
     "argument": "makes that argument",
     "access": "also reaches that tensor",

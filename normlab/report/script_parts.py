@@ -15,7 +15,7 @@ from normlab.core.finding import Finding
 from normlab.core.modes import MODES
 from normlab.core.sources import package_root
 from normlab.core.targets import live_folder, locate
-from normlab.params.live_source import search_line
+from normlab.params.live_source import Written, search_line
 from normlab.session.session import Session
 from normlab.subjects.source import rendered
 
@@ -48,11 +48,20 @@ def _named(code: UsersCode, role: str, target: str, op: str) -> None:
         code.expressions[role] = f"__import__('importlib').import_module({place!r}).{name}"
 
 
+def _in_its_own_scope(written: Written, role: str) -> Written:
+    """Two lambdas, or two closures of one function, use the same names for different things."""
+    body = textwrap.indent("\n".join([*written.statements, f"return {written.expression}"]), "    ")
+    return Written(f"make_{role}()", [f"def make_{role}():\n{body}"], files=written.files)
+
+
 def users_code(sources: dict[str, str], op: str) -> UsersCode:
-    code = UsersCode()
+    code, taken = UsersCode(), dict[str, list[str]]()
     for role, target in sources.items():
         if folder := live_folder(target):
             written = pickle.loads(Path(folder, "source.pickle").read_bytes())
+            if any(taken.get(name, own) != own for name, own in written.definitions.items()):
+                written = _in_its_own_scope(written, role)
+            taken |= written.definitions
             code.statements += written.statements
             code.expressions[role], code.is_live = written.expression, True
             code.files |= written.files

@@ -317,6 +317,9 @@ def suspects(op: Op, passing: Op | None, names: tuple[str, ...], seconds: float)
     )
     new = [each for each in seen if each.key not in known or each.what in (What.STRAY, What.RACE)]
     strong = [each for what in _STRONG for each in new if each.what == what]
+    tracers = {launch.tracer.kernel: launch.tracer for launch in search.run.trace.launches}
+    accused = {each.place for each in strong}
+    strong = [tracers[each.kernel].with_cleared_last(each, accused) for each in strong]
     strong += [each for each in new if each.what in (What.NAN, What.INFINITY)]  # the earliest is the source
     confirmed: list[Event] = []
     with suppress(TimeoutError):

@@ -102,7 +102,7 @@ def _attend(Q, K, V, Out, length, scale, WIDTH: tl.constexpr, TILE: tl.constexpr
     for first in range(0, (tl.program_id(0) + 1) * TILE, TILE):
         keys = first + tl.arange(0, TILE)
         at, inside = head + keys[:, None] * WIDTH + across, keys[:, None] < length
-        scores = tl.dot(q, tl.trans(tl.load(K + at, inside, 0.0))) * scale
+        scores = tl.dot(q, tl.trans(tl.load(K + at, inside, 0.0))) * tl.cast(scale, tl.float32)
         scores = tl.where(keys[None, :] <= rows[:, None], scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         shares, fade = tl.exp(scores - higher[:, None]), tl.exp(top - higher)

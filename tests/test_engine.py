@@ -100,6 +100,7 @@ def test_a_fault_of_size_is_shrunk_to_its_edge(is_wrong, smallest):
         (lambda case: case.usage.no_grad, "special-case", "inference, under no_grad"),
         (lambda case: "w" in case.usage.frozen, "special-case", "w frozen (requires_grad=False)"),
         (lambda case: case.usage.config == 3, "special-case", "kernel with number 3"),
+        (lambda case: case.autotune or case.usage.config == 2, "special-case", "kernel with number 2"),
         (
             lambda case: case.usage.no_grad and case.input.layout,
             "strides-ignored",

@@ -22,7 +22,7 @@ class Axis:
     choices: Callable[[Lab, Case], Iterable[Case]] = (
         lambda lab, base: ()
     )  # the subject gives those of its inputs
-    simpler: Callable[[Case], Iterable[Case]] = lambda case: ()
+    simpler: Callable[[Lab, Case], Iterable[Case]] = lambda lab, case: ()
     is_worth_a_compile: bool = True
 
 
@@ -165,7 +165,7 @@ AXES = (
         _default("frozen"),
         lambda lab, case: f"{listed(case.usage.frozen)} frozen (requires_grad=False)",
         _freezings,
-        lambda case: [case.but(frozen=(name,)) for name in case.usage.frozen],
+        lambda lab, case: [case.but(frozen=(name,)) for name in case.usage.frozen],
     ),
     Axis(
         "omitted",
@@ -173,7 +173,7 @@ AXES = (
         _default("omitted"),
         lambda lab, case: f"None for {listed(case.usage.omitted)}",
         _omissions,
-        lambda case: [case.but(omitted=(name,)) for name in case.usage.omitted],
+        lambda lab, case: [case.but(omitted=(name,)) for name in case.usage.omitted],
     ),
     Axis(
         "gradients",
@@ -246,6 +246,7 @@ AXES = (
         lambda lab, case: case.but(config=None, autotune=False),
         config_words,
         lambda lab, base: each_config(lab, base) if base == lab.base else [],
+        lambda lab, case: each_config(lab, case.but(autotune=False)) if case.autotune else [],
         is_worth_a_compile=False,
     ),
     Axis("example", "inputs", _first_example, _words("example {recipe.item} of the list")),

@@ -6,7 +6,7 @@ from normlab.core.cases import Case
 from normlab.core.tracing import Event, What
 from normlab.engine.lab import Lab
 
-MOST_TRACED = 8
+MOST_TRACED, AT_ONCE = 8, 4
 MOST_ELEMENTS = 2**15  # of a case that is traced for this alone
 MOST_ROWS = 300
 # An event, and the one whose absence at that line means that a path was never taken.
@@ -60,6 +60,7 @@ def exercise(lab: Lab) -> None:
     chosen = [case for case in _at_constants(lab) if case and case.elements <= 2**20][: 3 * MOST_TRACED]
     lab.probe(chosen)
     candidates = dict.fromkeys([*_extremes(lab), *(case for case in chosen if case.rows <= MOST_ROWS)])
-    for case in list(candidates)[:MOST_TRACED]:
+    traced = [case.but(bounds_checked=True) for case in candidates]
+    for first in range(0, MOST_TRACED, AT_ONCE):
         if any(not event.fact("is_constant") or event.fact("numbers") for event in unexercised(lab)):
-            lab.probe([case.but(bounds_checked=True)])
+            lab.probe(traced[first : first + AT_ONCE])

@@ -105,8 +105,16 @@ class ExampleLab(Lab):
         for name in self.space.sizes:
             yield from (self._near(self.base, name, size) for size in self._sizes_for(name, blocks))
 
+    def _with_first(self, case: Case, choices: dict[str, list[int]]) -> Case:
+        for name, sizes in choices.items():
+            case = next(filter(None, (self._near(case, name, size) for size in sizes)), case)
+        return case
+
     def _with_sizes(self, case: Case, choices: dict[str, list[int]]) -> Case:
         """For each name, the first size that the reference and the target take."""
+        first = self._with_first(case, choices)
+        if self._runs(first):  # on a GPU, each step on the way there would be a kernel to build
+            return first
         for name, sizes in choices.items():
             found = (self._near(case, name, size) for size in sizes)
             case = next((each for each in found if each and self._runs(each)), case)
@@ -123,16 +131,21 @@ class ExampleLab(Lab):
     def ragged(self, base: Case) -> list[Case]:
         return list(dict.fromkeys([self._uneven().but(dtype=base.dtype), base]))
 
-    def _one_long_size(self, passed: list[Case]) -> Iterator[Case]:
+    def _one_long_size(self, passed: list[Case]) -> list[Case]:
         """The others are as small as they can be without being 1."""
         short = {
             name: sorted({self.sizes(case)[name] for case in passed} - {1})[:1] for name in self.space.sizes
         }
         least = self._with_sizes(self.base, short)
-        for name in self.space.sizes:
-            is_row = name in self.space.innermost and not self.space.has_products
-            for size in LONG_ROWS if is_row else (MANY_ROWS,):
-                yield self._with_sizes(least, {name: [size, -(-size // 64) * 64]})
+        choices = [
+            {name: [size, -(-size // 64) * 64]}
+            for name in self.space.sizes
+            for size in (
+                LONG_ROWS if name in self.space.innermost and not self.space.has_products else (MANY_ROWS,)
+            )
+        ]
+        self.run(self._with_first(least, each) for each in choices)  # side by side
+        return [self._with_sizes(least, each) for each in choices]
 
     def _other_values(self, starts: list[Case], widest: list[Case]) -> Iterator[Case | None]:
         """Further starts get the changes to the largest tensor only, and the widest a long mask."""

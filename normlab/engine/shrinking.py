@@ -44,7 +44,7 @@ def isolate(lab: Lab, origin: Measurement, symptom: Symptom) -> Shrunk:
         if cured := symptom.cured_in(control, failure):
             needs.append(axis.name)
             symptom = cured
-            simpler = map(lab.one, axis.simpler(failure.case) if case.mode == "eager" else ())
+            simpler = map(lab.one, axis.simpler(lab, failure.case) if case.mode == "eager" else ())
             failure = next((each for each in simpler if symptom.left_in(each) == symptom), failure)
         elif (left := symptom.left_in(control)) and control.ran == failure.ran:
             failure, symptom = control, left

@@ -54,6 +54,12 @@ class Pool:
         worker.send(Environment(), {}, START_SECONDS)  # it is ready once it has answered
         self._workers.append(worker)
 
+    def start(self, count: int) -> None:
+        """Up to that many in all. It does not wait for them."""
+        self._workers = [worker for worker in self._workers if worker.alive or worker.job]
+        while len(self._workers) < min(worker_limit(self.most_workers), count):
+            self._start_worker()
+
     def _has_room_on_disk(self) -> None:
         """A full disk breaks a compile in many ways, and not all of them say so."""
         assert self._folder is not None
@@ -72,13 +78,10 @@ class Pool:
         busy_since = None
         try:
             while waiting or running:
-                self._workers = [worker for worker in self._workers if worker.alive or worker.job]
                 is_slow = (
                     together and busy_since is not None and time.monotonic() > busy_since + PATIENCE_SECONDS
                 )
-                wanted = min(worker_limit(self.most_workers), len(waiting) + len(running)) if is_slow else 1
-                while len(self._workers) < wanted:
-                    self._start_worker()
+                self.start(len(waiting) + len(running) if is_slow else 1)
                 for worker in self._workers if together else self._workers[:1]:
                     if waiting and worker.job is None:
                         job = waiting.popleft()

@@ -62,6 +62,10 @@ class Session:
     def close(self) -> None:
         self._pool.close()
 
+    def expect_many_cases(self) -> None:
+        """A worker takes seconds to import torch, so all of them do that at once."""
+        self._pool.start(self._pool.most_workers)
+
     @contextmanager
     def time_limit(self, seconds: float) -> Iterator[None]:
         """For each case within the block."""

@@ -180,6 +180,9 @@ def check(
     session, allowed, huge = shared_session(), parse("allow", allow), parse("huge", huge)
     variety = Search(parse("vary", vary), parse("sizes", sizes), parse("effort", effort))
     with session.time_limit(parse("timeout", timeout)):
+        if variety.axes:
+            session.notice_changes([])  # an edit would stop them again
+            session.expect_many_cases()
         chosen = chosen_cases(
             target, op, dtypes, shape, modes, reference, example, input_file, layer, **settings
         )

@@ -211,3 +211,10 @@ def test_offsets_end_at_the_new_size_and_written_indices_stay_distinct():
     )
     assert len(resized(found, x_0=15)["at"].unique()) == 15
     assert found.shaped(normlab.Case("f", input=Recipe(sizes=(("x.shape[0]", 30),)))) is None
+
+
+@pytest.mark.long
+def test_on_a_cpu_a_size_that_takes_too_many_programs_is_left_out():
+    results = check_op("edges", "by_element", modes="eager", vary="sizes", backward=False)
+    longest = max(each.case.elements for each in results.probes if each.ran)
+    assert not results.faults and (longest > 2**17 if torch.cuda.is_available() else 277 < longest < 3000)

@@ -1,19 +1,27 @@
 """From the calls of a case to its measurement."""
 
+import math
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from normlab.core.errors import NotApplicable
+import torch
+
+from normlab.core.errors import CannotEmulate, NotApplicable
 from normlab.core.evidence import Evidence
 from normlab.core.finding import listed
 from normlab.core.measurement import Comparison, Measurement, Reason, Role
 from normlab.core.profile import Habits
+from normlab.emulation.interpreter import grid_sizes
+from normlab.hooks.launching import Launch, Proceed, around
 from normlab.judging.tensors import as_numbers, checksum, same_bits
 from normlab.subjects.op import Op, Tensors
 from normlab.worker.calling import MISSING, Call
 from normlab.worker.failures import NO_BACKWARD
 from normlab.worker.running import Run, run
 
+MOST_PROGRAMS = 3000  # in one launch of a generated case, on a CPU
 HIDES_AN_OVERFLOW = "every element is finite, so a loss scaler would not see the overflow"
 
 
@@ -74,6 +82,13 @@ def _in_order(op: Op, tensors: dict[str, Comparison]) -> dict[str, Comparison]:
     roles = dict.fromkeys(op.written, Role.WRITTEN) | dict.fromkeys(op.gradient_names.values(), Role.GRADIENT)
     names = [name for name in tensors if name not in roles] + [name for name in roles if name in tensors]
     return {name: replace(tensors[name], role=roles.get(name, Role.OUTPUT)) for name in names}
+
+
+def _unless_too_long(launch: Launch, proceed: Proceed) -> Any:
+    """The interpreter takes milliseconds for each program, and a generated case is not worth minutes."""
+    if not launch.warmup and math.prod(grid_sizes(launch.grid, launch.arguments)) > MOST_PROGRAMS:
+        raise CannotEmulate(f"It launches over {MOST_PROGRAMS:,} programs.")
+    return proceed(launch)
 
 
 def _has_raised(done: Run) -> bool:
@@ -147,7 +162,9 @@ def measure(op: Op, habits: Habits | None = None) -> tuple[Measurement, Tensors]
     lacks_backward = case.with_gradients and habits is not None and habits.has_backward is False
     if lacks_backward and case.mode != "eager":  # asking the compiler for one would fail the forward too
         op.case = case.but(no_grad=True)
-    done = _run_as_in_a_model(op, habits)
+    is_long = bool(case.input.sizes) and case.elements > MOST_PROGRAMS and not torch.cuda.is_available()
+    with around(_unless_too_long) if is_long and case.mode == "eager" else nullcontext():
+        done = _run_as_in_a_model(op, habits)
     evidence = done.evidence
     tensors = _compared(op, done, evidence.products or (habits.products if habits else ""))
     if case.reference and habits is None:

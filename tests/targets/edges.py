@@ -125,3 +125,23 @@ def attention_reference(q, k, v):
 
 def attention_example(device):
     return tuple(torch.randn(1, 2, 64, 32, device=device).bfloat16() for _ in range(3))
+
+
+@triton.jit
+def _double_one(X, Y):
+    at = tl.program_id(0).to(tl.int64)
+    tl.store(Y + at, 2 * tl.load(X + at))
+
+
+def by_element(x):
+    y = torch.empty_like(x := x.contiguous())
+    _double_one[(x.numel(),)](x, y)
+    return y
+
+
+def by_element_reference(x):
+    return 2 * x
+
+
+def by_element_example(device):
+    return (torch.randn(2, 4, device=device),)

@@ -24,7 +24,9 @@ from normlab.subjects.example.varying import is_noise, row_constraint, varied
 MOST_CHANGED_TENSORS = 3
 MOST_ELEMENTS = 2**28  # of a tensor that is made to ask the reference a question
 TELLING_SIZE = 17  # a smaller size, or its root, may equal a constant by chance
-ROWS_TO_MASK = 8  # that are tried in turn, since a label may point into the masked stretch
+ROWS_TO_MASK = (
+    16  # that are tried in turn, each with a new draw, since a label may point into the masked stretch
+)
 _SCATTERS = ("index_put", "_index_put_impl", "index_copy", "scatter", "put")
 
 
@@ -97,8 +99,8 @@ class Variations:
         self.named = named_sizes(source)
         self._made = lru_cache(maxsize=8)(self._make)
 
-    def _applied(self, example: Example, plan: dict[str, Any]) -> Example:
-        leaves = varied(example.leaves, plan, self._seed)
+    def _applied(self, example: Example, plan: dict[str, Any], draw: int = 0) -> Example:
+        leaves = varied(example.leaves, plan, self._seed + draw)
         return Example.read(tree_unflatten(leaves, example.structure), self._signature)
 
     def _results(self, make: Callable[[], Example]) -> list[torch.Tensor] | None:
@@ -168,10 +170,10 @@ class Variations:
 
         return {name(size): size for size in find_sizes(self._slots, accepts)}
 
-    def _at_named_sizes(self, sizes: dict[str, int]) -> Example:
+    def _at_named_sizes(self, sizes: dict[str, int], draw: int = 0) -> Example:
         if not sizes or not self.named:
             return self.given
-        torch.manual_seed(self._seed)
+        torch.manual_seed(self._seed + draw)
         with blame.running("example"):
             calls = checked_examples(lambda device: self._source(device, **sizes), self._device)
         return Example.read(calls[self._item], self._signature)
@@ -198,7 +200,7 @@ class Variations:
                 plan["changes"] = {self.given.slots.index(recipe.change[0]): (recipe.change[1], row)}
             if recipe.number:
                 plan["numbers"][self.given.paths.index(recipe.number[0])] = recipe.number[1]
-            made.append(self._applied(self._at_named_sizes(sizes), plan))
+            made.append(self._applied(self._at_named_sizes(sizes, row), plan, row))
             return made[-1]
 
         for row in range(ROWS_TO_MASK if recipe.change and recipe.change[1] == MASKED else 1):

@@ -61,6 +61,11 @@ def test_the_usual_cuda_calls_work_anywhere_and_the_others_say_why_not(device):
     assert ("assert x.device.type" in y.detail and "needs a GPU" in y.detail) == (device == "cpu")
 
 
+def test_a_backward_that_only_cuda_can_run_has_no_verdict_on_a_cpu(device):
+    flags = "--shape", "8,96", "--dtypes", "fp32", "--modes", "eager", "--vary", "none"
+    assert cli("check", target("hostile", "backward_for_cuda_only"), *flags) == 2 * (device == "cpu")
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_no_worker_outlives_its_parent(tmp_path, how):

@@ -1,6 +1,7 @@
 """The search, phase by phase: generate, shrink, name the kinds, and trace."""
 
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -20,6 +21,7 @@ TRACING_SECONDS = 8.0  # for all the faults of a check
 MOST_TRACED_ELEMENTS = 2**18
 TELLING_ELEMENTS = 24  # in fewer, too many changes to a term would fit the error
 _VAGUE = ("special-case", "unexplained")
+_CONCLUSIVE = (What.STRAY, What.RACE, What.UNLOADED, What.UNSTORED)
 # The kinds that undoing an event shows, where nothing sharper was known.
 _BY_TRACE: dict[What | None, Clue] = {
     What.FILLER: Clue("padding-in-variance", "filler"),
@@ -236,6 +238,19 @@ def _traced(lab: Lab, fault: Fault, seconds: float) -> Fault:
     return replace(fault, clue=clue, events=events)
 
 
+def _one_for_each_line(faults: Iterable[Fault]) -> list[Fault]:
+    """A fault that nothing but its trace explains is part of an earlier one with the same event."""
+    kept: list[Fault] = []
+    for fault in faults:
+        is_vague = fault.clue.kind in (*_VAGUE, "gradient-formula")
+        keys = [each.key for each in fault.events[:1] if is_vague and each.what in _CONCLUSIVE]
+        if same := next((each for each in kept if each.events and each.events[0].key in keys), None):
+            same.seen_in += fault.seen_in
+        else:
+            kept.append(fault)
+    return kept
+
+
 def search(lab: Lab, rules: tuple[Rule, ...]) -> Outcome:
     generate(lab)
     twins = [case.in_eager() for case in (*lab.requested, *lab.probes) if case.mode != "eager"]
@@ -251,8 +266,8 @@ def search(lab: Lab, rules: tuple[Rule, ...]) -> Outcome:
     _group(lab, rules, [each for each in isolated if each.symptom.sign != Sign.LOST_LAUNCH], outcome)
     faults = [_made_small(lab, rules, fault) for fault in outcome.faults]
     deadline = time.monotonic() + TRACING_SECONDS
-    outcome.faults = [
+    outcome.faults = _one_for_each_line(
         _traced(lab, fault, (deadline - time.monotonic()) / min(2, len(faults) - at))
         for at, fault in enumerate(faults)
-    ]
+    )
     return outcome

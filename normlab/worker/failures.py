@@ -1,5 +1,6 @@
 """Turns an exception from the target into a row, and tells a refusal from a bug."""
 
+import inspect
 import re
 import traceback
 
@@ -41,6 +42,15 @@ def _reason(error: BaseException) -> Reason:
     return Reason.BUILD if getattr(error, "src", None) else Reason.LIMIT
 
 
+def _asks_for_cuda(error: BaseException, detail: str) -> bool:
+    """A variable may be unbound because the branch for CUDA was not taken."""
+    *_, (innermost, _) = (None, 0), *traceback.walk_tb(error.__traceback__)
+    code = (
+        inspect.getsource(innermost) if isinstance(error, UnboundLocalError) and innermost else _line(error)
+    )
+    return bool(re.search("cuda|nvidia", detail.partition(" (at ")[0] + code, re.I))
+
+
 def failure(error: BaseException, role: Role = Role.OUTPUT) -> Comparison:
     """Raises HostError where the machine is to blame."""
     raise_if_host(error)
@@ -50,9 +60,9 @@ def failure(error: BaseException, role: Role = Role.OUTPUT) -> Comparison:
     if role == Role.GRADIENT and (type(error) is NotImplementedError or _SAYS_NO_BACKWARD.search(str(error))):
         return NO_BACKWARD
     detail, reason = error_text(error), _reason(error)
-    if not torch.cuda.is_available() and re.search(
-        "cuda|nvidia", detail.partition(" (at ")[0] + _line(error), re.I
-    ):
+    if not torch.cuda.is_available() and _asks_for_cuda(error, detail):
+        if role == Role.GRADIENT:  # any other error there is a fault, since forward took the input
+            return Comparison("skipped", f"only a GPU can run this: {detail}", role)
         detail += ". That line needs a GPU; to check it on a CPU, use x.device and x.is_cuda"
         reason = Reason.LIMIT
     verdict = "crashed" if _FATAL.search(str(error)) else "raised"

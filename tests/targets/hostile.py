@@ -63,3 +63,19 @@ backward_raises = _in_fp16(_raise_in_backward)
 def insists_on_cuda(x, weight, bias, eps):
     assert x.device.type == "cuda"
     return F.layer_norm(x, weight.shape, weight, bias, eps)
+
+
+class _SetsUpForCudaOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        if dy.device.type == "cuda":
+            factor = 1
+        return dy * factor
+
+
+def backward_for_cuda_only(x, weight, bias, eps):
+    return _SetsUpForCudaOnly.apply(F.layer_norm(x, weight.shape, weight, bias, eps))

@@ -17,7 +17,7 @@ from normlab.worker.jobs import Environment, Job, Reply
 
 START_SECONDS = 300.0
 PATIENCE_SECONDS = 2.0  # a worker takes longer than this to start, so a quicker batch gains nothing from one
-MOST_WORKERS = 6
+MOST_WORKERS = 8
 WORKERS_VARIABLE = "NORMLAB_WORKERS"
 
 
@@ -34,6 +34,7 @@ class Pool:
         self._python, self._inherit_path = python, inherit_path
         self._folder: ScratchFolder | None = None
         self._workers: list[Worker] = []
+        self._errands: dict[Worker, Job[Any]] = {}
         self.files = LoadedFiles()
         self.liger_folders: dict[str, str | None] = {}
         self.most_workers = MOST_WORKERS
@@ -43,7 +44,7 @@ class Pool:
             worker.stop()
         if self._folder:
             self._folder.cleanup()
-        self._workers, self._folder = [], None
+        self._workers, self._errands, self._folder = [], {}, None
 
     def _start_worker(self) -> None:
         self._folder = self._folder or ScratchFolder()
@@ -59,6 +60,10 @@ class Pool:
         self._workers = [worker for worker in self._workers if worker.alive or worker.job]
         while len(self._workers) < min(worker_limit(self.most_workers), count):
             self._start_worker()
+
+    def give_to_the_others(self, job: Job[Any]) -> None:
+        """Each worker but the first does it once it is free. What comes of it is ignored."""
+        self._errands = dict.fromkeys(self._workers[1:], job)
 
     def _has_room_on_disk(self) -> None:
         """A full disk breaks a compile in many ways, and not all of them say so."""
@@ -82,6 +87,8 @@ class Pool:
                     together and busy_since is not None and time.monotonic() > busy_since + PATIENCE_SECONDS
                 )
                 self.start(len(waiting) + len(running) if is_slow else 1)
+                for worker in (each for each in self._workers if each.job is None and each in self._errands):
+                    worker.send(self._errands.pop(worker), self.liger_folders, START_SECONDS)
                 for worker in self._workers if together else self._workers[:1]:
                     if waiting and worker.job is None:
                         job = waiting.popleft()
@@ -98,7 +105,7 @@ class Pool:
                         running.remove(worker)
                         self._has_room_on_disk()
                         yield asked, reply, worker.printed
-                    elif reply.error:
+                    elif reply.error and isinstance(asked, Environment):
                         raise HostError(f"the worker cannot start: {reply.error}")
         finally:  # after Ctrl-C or an error, these are still busy
             for worker in running:

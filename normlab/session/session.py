@@ -17,7 +17,7 @@ from normlab.session import limits
 from normlab.session.pool import Pool
 from normlab.session.process import TooSlow, WorkerLost
 from normlab.session.releases import provide_liger
-from normlab.worker.jobs import Answer, Array, CaseJob, Environment, FetchTensors, Job, Measure
+from normlab.worker.jobs import Answer, Array, CaseJob, Environment, FetchTensors, ImportTarget, Job, Measure
 
 DEFAULT_TIMEOUT = 120.0
 
@@ -65,6 +65,9 @@ class Session:
     def expect_many_cases(self) -> None:
         """A worker takes seconds to import torch, so all of them do that at once."""
         self._pool.start(self._pool.most_workers)
+
+    def import_ahead(self, case: Case) -> None:
+        self._pool.give_to_the_others(ImportTarget(case))
 
     @contextmanager
     def time_limit(self, seconds: float) -> Iterator[None]:

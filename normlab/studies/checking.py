@@ -34,6 +34,7 @@ def _on_examples(plain: list[Case], reference: str, example: str | None, as_give
     session = shared_session()
     plain = [case.but(op=REFERENCE, reference=reference, example=example) for case in plain]
     session.notice_changes(plain)
+    session.import_ahead(plain[0])
     examples = session.remembered(ListExamples(plain[0]))
     if not as_given and any(each.dtype == "other" for each in examples):
         raise UsageError("dtypes: the example has no floating tensor to convert")

@@ -9,13 +9,14 @@ from typing import Any
 from tqdm import tqdm
 
 from normlab.core.host import host_memory_bytes
-from normlab.session.pool import MOST_WORKERS, cores, worker_limit
+from normlab.session.pool import cores, worker_limit
 from normlab.workbook.batch import Run
 from normlab.workbook.execution import Executed, execute
 
 # The cores and the bytes that a notebook of the default batch is given.
 SHARE_ON_GPU = 3, 14 * 10**9  # of host and GPU memory alike
 SHARE_ON_CPU = 1, 4 * 10**9  # with one worker, since most of a notebook's steps cannot use a second
+WORKERS_EACH = 6  # at most, where notebooks run together
 
 
 def room(environment: dict[str, Any]) -> int:
@@ -27,9 +28,8 @@ def room(environment: dict[str, Any]) -> int:
 
 def workers_each(environment: dict[str, Any], at_once: int) -> int | None:
     """On a CPU, notebooks that run together divide the room. None sets no limit."""
-    if environment["device"] != "cpu" or at_once == 1:
-        return None
-    return min(MOST_WORKERS, room(environment) // at_once)
+    share = room(environment) // at_once if environment["device"] == "cpu" else worker_limit(cores())
+    return None if at_once == 1 else min(WORKERS_EACH, share)
 
 
 def executed(

@@ -33,7 +33,7 @@ class OpBuilder:
         self._last_model: dict[tuple[Any, ...], Unit] = {}
         self._baselines: dict[str | None, Baseline] = {}  # of that model, and of the latest of its parts
 
-    def _load(self, source: str, case: Case) -> Any:
+    def load(self, source: str, case: Case) -> Any:
         torch.manual_seed(0)  # a file may draw an example, or a module's weights, as it is imported
         is_target = source == case.target
         return load(source, case.op, self.liger_folders.get(source), case.fresh and is_target, is_target)
@@ -41,7 +41,7 @@ class OpBuilder:
     def _load_or_refuse(self, role: str, source: str, case: Case) -> Any:
         try:
             with blame.running(role if role in ("reference", "example") else ""):
-                return self._load(source, case)
+                return self.load(source, case)
         except UsageError:
             raise
         except Exception as error:
@@ -132,7 +132,7 @@ class OpBuilder:
     def norm(self, case: Case) -> NormOp:
         if case.reference:
             raise UsageError("only a norm can be trained or timed")
-        return NormOp(bind(self._load(case.target, case), case, self.device), case, self.device)
+        return NormOp(bind(self.load(case.target, case), case, self.device), case, self.device)
 
     def op(self, case: Case) -> Op:
         if not case.reference:

@@ -115,6 +115,10 @@ class Handlers:
         return auditing.measure_parts(job.case, self.builder.model(job.case), job.paths)
 
     @handle.register
+    def _import_target(self, job: jobs.ImportTarget) -> None:
+        self.builder.load(job.case.target, job.case)
+
+    @handle.register
     def _list_examples(self, job: jobs.ListExamples) -> list[Case]:
         return self.builder.subject(job.case).cases(job.case)
 

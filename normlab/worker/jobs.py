@@ -51,6 +51,10 @@ class Describe(CaseJob[Profile]):
     pass
 
 
+class ImportTarget(CaseJob[None]):
+    """So that a later job need not."""
+
+
 class ListExamples(CaseJob[list[Case]]):
     """The case once for each example, with that example's shape and dtype."""
 

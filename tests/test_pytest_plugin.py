@@ -46,6 +46,12 @@ def test_double(slip):
 def test_known():
     run(torch.randn(40).cuda(), "stray")
 
+def test_a_reference_in_bf16():
+    x, norm = torch.randn(512, 64, device="cuda").bfloat16(), torch.nn.LayerNorm(64).cuda().bfloat16()
+    norm(x).backward(x)
+    true = (torch.nn.functional.layer_norm(x.double(), [64]) * x).sum(0)
+    torch.testing.assert_close(norm.weight.grad.double(), true, rtol=2**-8, atol=0)
+
 def test_its_own_failure():
     assert run(torch.ones(40, device="cuda"), "sound")[0] == 3
 
@@ -67,7 +73,11 @@ def run_suite(folder, *flags):
 @pytest.mark.parametrize("flags", [[], ["-n", "2"]])
 def test_each_test_at_fault_fails_with_its_line(tmp_path, flags):
     outcomes, printed = run_suite(tmp_path, "--normlab", *flags)
-    assert [name for name in sorted(outcomes) if outcomes[name] == "PASSED"] == ["known", "sound"], printed
+    assert [name for name in sorted(outcomes) if outcomes[name] == "PASSED"] == [
+        "a_reference_in_bf16",
+        "known",
+        "sound",
+    ], printed
     kinds = {
         "stray": "out-of-bounds",
         "tail": "unwritten-memory",

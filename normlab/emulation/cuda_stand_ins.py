@@ -120,9 +120,25 @@ def _answer(name: str, stand_in: Callable[..., Any]) -> None:
     _traced_as[id(getattr(torch.cuda, name))] = stand_in
 
 
+def _in_fp32(norm: Callable[..., Any]) -> Callable[..., Any]:
+    def widened(value: Any) -> Any:
+        return value.float() if getattr(value, "dtype", None) in (torch.bfloat16, torch.float16) else value
+
+    def apply(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        options = {name: widened(each) for name, each in kwargs.items()}
+        return norm(widened(input), *map(widened, args), **options).to(input.dtype)
+
+    return apply
+
+
 def claim_a_gpu() -> None:
-    """For a test suite, which would otherwise skip what needs one."""
+    """For a test suite, which would otherwise skip what needs one.
+
+    Its references expect CUDA's norms too, which keep in fp32 what the CPU's keep in 16 bits.
+    """
     _answer("is_available", lambda: True)
+    for name in ("layer_norm", "group_norm"):
+        setattr(torch.nn.functional, name, _in_fp32(getattr(torch.nn.functional, name)))
 
 
 def _answer_cuda_calls() -> None:

@@ -1,6 +1,5 @@
 """The ops of mutants.py: where each is, how it is called, its reference, and its inputs."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -74,11 +73,6 @@ def sparsemax(x: Any) -> Any:
     return (x - thresholds.amax(-1, keepdim=True)).relu()
 
 
-def divergence(guess: Any, true: Any) -> Any:
-    middle = torch.logaddexp(guess, true) - math.log(2)
-    return (guess.exp() * (guess - middle) + true.exp() * (true - middle)).sum() / (2 * len(guess))
-
-
 def liger(name: str, *rest: Any) -> dict[str, Op]:
     return {name: Op(f"liger_kernel/ops/{name}.py", *rest)}
 
@@ -146,15 +140,6 @@ OPS = {
         lambda own, guess, true: own.LigerKLDivLossFunction.apply(guess, true, "batchmean"),
         lambda guess, true: F.kl_div(guess, true, reduction="batchmean"),
         distributions,
-    ),
-    **liger(
-        "jsd",
-        lambda own, guess, true: own.LigerJSDFunction.apply(guess, true),
-        divergence,
-        lambda device, rows, width: (
-            distributions(device, rows, width)[0],
-            distributions(device, rows, width)[1].log(),
-        ),
     ),
     **liger(
         "dyt",

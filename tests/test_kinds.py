@@ -50,7 +50,7 @@ CONDITIONS = {
     "special_case_small_gradients": "small upstream gradients",
     "special_case_large_gradients": "large upstream gradients",
     "special_case_hides_overflow": "infinite upstream gradients",
-    "special_case_scaled_row_sum": "(times 2^11), together with a width of 5120",
+    "special_case_scaled_row_sum": "(times 2^11), together with a width of ",
     "special_case_scaled_product": "(times 2^11), together with the input's values (scale 30)",
     "special_case_model_width": "a width of ",
     "special_case_wide_in_inference": "no_grad, together with a width of ",

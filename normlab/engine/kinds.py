@@ -219,9 +219,8 @@ FIRST: tuple[Rule, ...] = (
     _unrepeatable,
     _by_need("stream", "stream-ignored"),
     _by_need("sequence", "shared-state"),
-    _by_need("layout", "strides-ignored"),
-    _of_the_call,
 )
+BY_THE_CALL: tuple[Rule, ...] = (_by_need("layout", "strides-ignored"), _of_the_call)
 LAST: tuple[Rule, ...] = (_lasting_state, _gradient_formula, _of_the_input)
-GENERAL = (*FIRST, unwritten, narrow, *LAST)
+GENERAL = (*FIRST, *BY_THE_CALL, unwritten, narrow, *LAST)
 UNEXPLAINED = Clue("unexplained", "unexplained")

@@ -206,6 +206,7 @@ RULES: tuple[Rule, ...] = (
     _boundary,
     *kinds.FIRST,
     _small_weights,
+    *kinds.BY_THE_CALL,
     _no_rows,
     kinds.unwritten,
     _padding,

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import closing
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from normlab.engine.compiled import pairs_of
 from normlab.report.dropped import dropped_kernels
 from normlab.report.notes import compiler_findings
 from normlab.session.environments import python_with_torch
+from normlab.session.process import worker_environment
 from normlab.session.releases import provide_liger
 from normlab.session.session import Session, shared_session
 
@@ -74,12 +76,16 @@ def test_the_new_fallback_alone_mends_it(old):
     assert compiled.evidence.analysis_failures and not compiled.faulty
 
 
+def own_packages(folder):
+    return worker_environment(folder, inherit_path=False)["PYTHONPATH"]
+
+
 def outcomes(python, mode):
     """What becomes of each launch in targets/dropping.py, in one process."""
     command = [python, ROOT / "tests" / "targets" / "dropping.py", mode]
-    done = subprocess.run(
-        command, env=environment(PYTHONPATH=ROOT, PYTHONDONTWRITEBYTECODE=""), capture_output=True, text=True
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        changes = environment(PYTHONPATH=own_packages(Path(folder)), PYTHONDONTWRITEBYTECODE="")
+        done = subprocess.run(command, env=changes, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -158,7 +164,7 @@ def run_emulated(script, torch, tmp_path, liger="0.8.7"):
         "import runpy, sys, torch; from normlab.emulation import driver; "
         "torch.cuda.is_available() or driver.enable(); runpy.run_path(sys.argv[1], run_name='__main__')"
     )
-    path = os.pathsep.join([str(ROOT), provide_liger(f"liger=={liger}", use_installed=False)[1]])
+    path = os.pathsep.join([own_packages(tmp_path), provide_liger(f"liger=={liger}", use_installed=False)[1]])
     command = [python_with_torch(torch), "-c", program, tmp_path / "script.py"]
     changes = environment(PYTHONPATH=path, TORCHINDUCTOR_CACHE_DIR=tmp_path / torch)
     done = subprocess.run(command, env=changes, capture_output=True, text=True)

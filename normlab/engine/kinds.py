@@ -42,7 +42,7 @@ def _error(lab: Lab, shrunk: Shrunk) -> Clue | None:
 def _wrapped_offset(lab: Lab, shrunk: Shrunk) -> Clue | None:
     """The trace of a small case shows where, so no memory is needed for it."""
     is_reached = shrunk.origin.case in lab.requested and lab.profile_of(lab.given).longest_span > OFFSET_LIMIT
-    events = tuple(event for each in lab.probes.values() for event in each.evidence.noted(What.WRAPS))
+    events = lab.noted(What.WRAPS)
     if not is_reached or not events or (shrunk.case.input != shrunk.origin.case.input):
         return None
     return Clue("index-overflow", "wraps", {}, events[0].place.location, events)

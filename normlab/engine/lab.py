@@ -8,6 +8,7 @@ from normlab.core.cases import Case
 from normlab.core.errors import JobFailed, NotApplicable
 from normlab.core.measurement import Measurement
 from normlab.core.profile import Profile
+from normlab.core.tracing import Event, What
 from normlab.core.variety import Search
 from normlab.session.session import Session
 from normlab.worker.jobs import Describe
@@ -70,6 +71,10 @@ class Lab(ABC):
     def bases(self) -> list[Case]:
         """The base in each dtype, since a kernel may have a path of its own for each."""
         return [self.base.but(dtype=dtype) for dtype in dict.fromkeys([self.base.dtype, *self.dtypes])]
+
+    def noted(self, what: What) -> tuple[Event, ...]:
+        """In the traces of all the probes."""
+        return tuple(event for each in self.probes.values() for event in each.evidence.noted(what))
 
     def varies(self, axis: str) -> bool:
         return axis in self.search.axes

@@ -55,11 +55,9 @@ def _boundary(lab: NormLab, shrunk: Shrunk) -> Clue | None:
             and below
             and set(spoiled) <= set(lab.one(case.but(shape=(below, case.width))).having("ok"))
         ):
-            events = [event for each in lab.probes.values() for event in each.evidence.noted(What.WRAPS)]
+            events = lab.noted(What.WRAPS) if unit == "elements" else ()
             facts = {"rows": below, "limit": limit, "unit": unit}
-            return Clue(
-                "index-overflow", "boundary", facts, events=tuple(events) if unit == "elements" else ()
-            )
+            return Clue("index-overflow", "boundary", facts, events=events)
     return None
 
 

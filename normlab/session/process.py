@@ -19,7 +19,14 @@ from normlab.core.errors import JobFailed, NotApplicable
 from normlab.core.privacy import public_path, scrub
 from normlab.worker.jobs import Job, Loaded, Reply
 
-OWN_PACKAGES = ("normlab", "triton_layernorm", "layernorm_specimens", "cloudpickle", "lazy_loader")
+OWN_PACKAGES = (
+    "normlab",
+    "triton_layernorm",
+    "layernorm_specimens",
+    "cloudpickle",
+    "lazy_loader",
+    "platformdirs",
+)
 KEPT_OUTPUT_BYTES = 2**16
 EXIT_SECONDS = 30  # torch 2.8 can take several to end its compile workers
 PRINTED_LINES = 8

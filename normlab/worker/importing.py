@@ -103,6 +103,5 @@ def _get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
 
 def watch_imports() -> None:
     if SourceFileLoader.get_code is not _get_code:
-        cache_folder("liger")  # its first call imports a library, which it cannot do within the hook
         SourceFileLoader.get_code = _get_code  # type: ignore[method-assign,assignment]
         sys.meta_path.insert(0, _NotingHomes())

@@ -14,8 +14,8 @@ pytestmark = pytest.mark.any_device
 long = pytest.mark.long
 
 
-def audit(name, modes="aot_eager", **options):
-    return normlab.audit(target("models", name), modes=modes, **options)
+def audit(name, modes="aot_eager", vary="none", **options):
+    return normlab.audit(target("models", name), modes=modes, vary=vary, **options)
 
 
 def places(results):
@@ -23,10 +23,13 @@ def places(results):
 
 
 def test_a_sound_model_gets_rounding_with_figures():
-    results = audit("sound", "compiled,replay")
+    results = audit("sound", "compiled,replay", "sizes,calls")
     results.assert_ok()
     (note,) = results.findings
-    assert note.kind == "rounding" and "times eager's" in note.summary
+    assert note.kind == "rounding" and "nearest to its limit" in note.summary
+    assert "21 of 21 modules and 10 of 10 Triton launches were compiled" in results.verdict()
+    assert not any("eager's alone" in gap for gap in results.gaps)
+    assert [each.case.with_gradients for each in results.probes if each.is_right] == [True, False]
     assert len(results.one(mode="replay").gradients) == 20 and "gradients" in repr(results)
 
 
@@ -42,7 +45,7 @@ def test_a_fault_in_one_block_of_five_is_found_there(name, module, direction, ru
     )
     assert f"in its {direction}" in finding.summary and "the model is right again" in finding.summary
     assert "_double_rows" in finding.summary and "models.py:" in finding.location
-    with pytest.raises(AssertionError, match="from eager"):
+    with pytest.raises(AssertionError, match="further from eager"):
         run_script(finding.script)
     run_script(finding.script.replace(f"import wrong_{name} as", "import sound as"))
 
@@ -111,7 +114,7 @@ def test_an_awkward_live_model_passes_and_is_left_as_it_was(device, autocast):
     state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     gradient, random_state = model.embed.weight.grad.clone(), torch.get_rng_state()
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
-        results = normlab.audit(model, {"tokens": tokens, "labels": tokens})
+        results = normlab.audit(model, {"tokens": tokens, "labels": tokens}, vary="none")
     results.assert_ok()
     compiled = results.one(mode="compiled")
     assert compiled.case.dtype == ("bf16" if autocast else "fp32") and compiled.evidence.graphs > 1
@@ -198,11 +201,59 @@ def test_ligers_dropped_kernels_are_found_in_real_models(name, module, location)
 @pytest.mark.gpu  # a CPU takes over a minute for each seed
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
-@pytest.mark.parametrize("name", ["llama", "mixtral", "gpt2", "bert", "vit"])
-def test_a_sound_transformer_has_no_fault(name, dtype, seed):
-    audit(f"{name}_{dtype}", "compiled,replay", seed=seed).assert_ok()
+@pytest.mark.parametrize("name", ["llama", "mixtral", "gpt2", "bert", "vit", "resnet"])
+def test_a_sound_model_has_no_fault(name, dtype, seed):
+    audit(f"{name}_{dtype}", "compiled,replay", "sizes,calls", seed=seed).assert_ok()
 
 
 @pytest.mark.parametrize(("name", "is_used"), [("long_sum", True), ("other_backward_in_fp64", False)])
 def test_the_wider_copy_is_used_where_only_long_sums_set_fp32_gradients_apart(name, is_used):
     assert any("eager's alone" in gap for gap in audit(name, "eager").gaps) != is_used
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "direction"),
+    [
+        ("routed_backward", "3", "backward"),
+        pytest.param("routed_forward", "3", "forward", marks=long),
+        pytest.param("frozen_llama_backward", "model.layers.1.mlp", "backward", marks=long),
+        *(
+            pytest.param(f"{name}_{direction}", "model.layers.1.mlp", direction, marks=pytest.mark.sweep)
+            for name in ("llama", "mixtral")
+            for direction in ("forward", "backward")
+        ),
+    ],
+)
+def test_five_percent_in_one_module_is_found_in_bf16(name, module, direction):
+    (finding,) = audit(name, "dynamo").faults
+    assert finding.modules == (module,) and f"in its {direction}" in finding.summary
+
+
+@long
+@pytest.mark.parametrize("name", ["routed", "convolutions"])
+def test_near_ties_tf32_and_cancelling_sums_are_no_fault(name):
+    audit(name, "compiled").assert_ok()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda y: y.masked_fill(y < -1e4, -torch.inf), "infinite"),
+        (lambda y: y.double(), "in float64"),
+        (lambda y: None, "is None"),
+    ],
+)
+def test_a_result_of_another_kind_is_a_fault(device, change, words):
+    def scores(x):
+        return change(x - 3e4) if torch.compiler.is_compiling() else x - 3e4
+
+    (finding,) = normlab.audit(scores, torch.randn(4, 8, device=device), "dynamo", vary="none").faults
+    assert words in finding.summary
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(torch.__version__ >= "2.15", reason="a later torch may have mended the pattern")
+def test_a_miscompile_of_inference_is_traced_to_its_operators():
+    (finding,) = audit("wrong_in_inference", "compiled", "calls").faults
+    assert finding.module == "1" and "pattern_matcher" in finding.remedy
+    assert "k.permute(0, 2, 3, 1)" in finding.lines[0].code

@@ -21,7 +21,7 @@ GAIN = {role: f"layernorm_specimens.weight_after_failure:{role}" for role in ("r
 
 
 def audit(name, modes="compiled", **options):
-    return normlab.audit(target("models", name), modes=modes, **options)
+    return normlab.audit(target("models", name), modes=modes, vary="none", **options)
 
 
 @pytest.mark.long

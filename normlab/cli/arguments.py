@@ -72,11 +72,19 @@ def _parser() -> _Parser:
     )
     _add_reporting(check)
 
-    audit = commands.add_parser("audit", help="judge a compiled model, and name the module at fault")
+    audit = commands.add_parser(
+        "audit", help="judge a compiled or patched model, and name the module at fault"
+    )
     audit.add_argument(
         "model", metavar="FILE.py:NAME", help="a function of the device that returns (model, example)"
     )
-    audit.add_argument("--modes", help="as for check; default: compiled,replay")
+    audit.add_argument(
+        "--reference", metavar="FILE.py:NAME", help="a model to compare with, built in the same way"
+    )
+    audit.add_argument("--modes", help="as for check; default: compiled,replay, or none with a reference")
+    audit.add_argument(
+        "--vary", help="sizes (a second batch shape), calls (inference), or none; default: both"
+    )
     audit.add_argument("--forward-only", dest="backward", action="store_false", help="judge no gradient")
     audit.add_argument("--seed", help="default: 42")
     audit.add_argument("--timeout", help="seconds for each compile and its runs; default: 1800")

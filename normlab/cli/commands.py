@@ -76,7 +76,8 @@ def check(arguments: Namespace) -> int:
 
 def audit(arguments: Namespace) -> int:
     results = auditing.audit(
-        arguments.model, **_given(arguments, ["modes", "backward", "allow", "seed", "timeout"])
+        arguments.model,
+        **_given(arguments, ["modes", "reference", "vary", "backward", "allow", "seed", "timeout"]),
     )
     _report(results, arguments)
     return _exit_code(results, arguments.strict)

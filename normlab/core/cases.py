@@ -5,10 +5,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from normlab.core.cures import CURES
+from normlab.core.cures import cure_named
 from normlab.core.errors import UsageError, unknown
 from normlab.core.modes import MODES
-from normlab.core.targets import public_name
+from normlab.core.targets import public_name, surroundings_of
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 SIXTEEN_BITS = ("bf16", "fp16")
@@ -16,7 +16,7 @@ SIXTEEN_BITS = ("bf16", "fp16")
 EXAMPLE_DTYPES = (*DTYPES, "fp64", "other")
 NORMS = ("layer_norm", "rms_norm")
 REFERENCE = "reference"  # the op that a user's reference and example define
-MODEL = "model"  # a model, which is judged against itself
+MODEL = "model"  # a model, which is judged against itself or a baseline
 MEMORIES = ("poison", "zeros", "garbage", "freed result")
 REPORT_SHAPE = (4, 128, 768)
 
@@ -99,6 +99,7 @@ class Usage:
     gradient_exponent: int = 0  # upstream gradients are multiplied by 2 to this power, which is exact
     infinite_gradient: bool = False  # as after an overflow, which a loss scaler must get to see
     gradient_offset: int = 0  # added to upstream gradients, so that their mean is not 0
+    own_compile: bool = False  # only the target's own calls of torch.compile apply, with their options
     config: int | None = None  # each autotuner takes this one of the configs that survive its pruning
 
     def words(self) -> list[str]:
@@ -118,7 +119,8 @@ class Usage:
             (self.sequence, SEQUENCES.get(self.sequence or "", "")),
             (self.side_stream, "on a side stream"),
             (self.bounds_checked, "bounds checked"),
-            (self.cure, CURES[self.cure].words if self.cure else ""),
+            (self.own_compile, "as it compiles itself"),
+            (self.cure, cure_named(self.cure).words if self.cure else ""),
         ]
         return [words for applies, words in described if applies]
 
@@ -159,6 +161,8 @@ class Case:
     example: str | None = None
     autotune: bool = True  # without it, an autotuned kernel runs its first config
     part: str | None = None  # the path of one module of a model, which gets the inputs that it had there
+    baseline: str | None = None  # another model, which a model is judged against
+    window: tuple[int, int] | None = None  # only these operators are compiled, counted in Dynamo's order
     excluded: tuple[str, ...] = ()  # the modules of a model that are kept out of the compiler
     steadied: str | None = None  # PLAIN_ATTENTION or NO_DROPOUT, for a model whose masks differ when compiled
     liger_call: LigerCall | None = None  # it gives the reference and the example, and the target its release
@@ -175,9 +179,10 @@ class Case:
                 raise unknown(name, getattr(self, name), valid)
         if self.usage.parameter_dtype not in (None, *DTYPES):
             raise unknown("parameter dtype", self.usage.parameter_dtype, DTYPES)
-        for name, table in (("sequence", SEQUENCES), ("cure", CURES)):
-            if getattr(self.usage, name) not in (None, *table):
-                raise unknown(name, getattr(self.usage, name), table)
+        if self.usage.sequence not in (None, *SEQUENCES):
+            raise unknown("sequence", self.usage.sequence, SEQUENCES)
+        if self.usage.cure:
+            cure_named(self.usage.cure)
         is_shape = isinstance(self.shape, tuple | list) and all(type(size) is int for size in self.shape)
         if not is_shape or not self.shape or min(self.shape) < 0:
             raise UsageError(
@@ -194,7 +199,14 @@ class Case:
     def sources(self) -> dict[str, str]:
         """The user's code that the case runs."""
         named = {"target": self.target, "reference": self.reference, "example": self.example}
+        named |= {"baseline": self.baseline}
         return {role: source for role, source in named.items() if source}
+
+    @property
+    def programs(self) -> tuple[str, str]:
+        """Names for what may patch a library or change a setting: the caller's process, and its own code."""
+        builds = self.seed if self.baseline and not self.example else ""  # a baseline must be built first
+        return surroundings_of(self.sources.values()), f"{self.target} {self.baseline} {builds}"
 
     @property
     def output(self) -> str:
@@ -239,7 +251,9 @@ class Case:
     def in_eager(self) -> Self:
         """The twin that a compiled case is compared with."""
         sequence = None if self.usage.sequence == SECOND_SHAPE else self.usage.sequence
-        return self.but(mode="eager", memory="poison", cure=None, sequence=sequence, excluded=())
+        return self.but(mode="eager", memory="poison", cure=None, sequence=sequence).but(
+            excluded=(), window=None, own_compile=False
+        )
 
     def __str__(self) -> str:
         return f"{shape_text(self.shape)} {self.dtype} input ({self.input_text}) in mode {self.mode}"

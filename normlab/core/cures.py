@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from normlab.core.errors import unknown
+
 STAGES = ("dynamo", "aot_eager", "inductor")
 NO_CACHES = "no-caches"
 
@@ -18,6 +20,7 @@ class Cure:
     inductor: dict[str, Any] = field(default_factory=dict)  # settings of torch._inductor.config
     skipped_pass: str | None = None
     donates: bool = True
+    put_back: str | None = None  # a setting, with its module
 
 
 def _option(name: str, value: Any) -> dict[str, Cure]:
@@ -66,3 +69,17 @@ CURES = {
     **_option("emulate_precision_casts", True),
     **_option("max_fusion_size", 1),
 }
+
+
+def putting_back(module: str, name: str, default: Any) -> str:
+    """The name of the cure that returns one of the user's own settings to its default."""
+    return f"{module}.{name} = {default!r}"
+
+
+def cure_named(name: str) -> Cure:
+    setting, is_setting, _ = name.partition(" = ")
+    if is_setting:
+        return Cure(name, f"Put {setting} back to its default.", STAGES, put_back=setting)
+    if name not in CURES:
+        raise unknown("cure", name, CURES)
+    return CURES[name]

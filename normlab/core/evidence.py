@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass, field
 
-from normlab.core.tracing import Event, What
+from normlab.core.tracing import Event, Line, What
 
 ELSEWHERE = "memory that is no argument"  # written through an address that the kernel loads or is given
 
@@ -105,6 +105,11 @@ class Evidence:
     embedded: bool = False  # it ran between two other layers of the same graph
     products: str = ""  # "tf32" or "fp8 accumulator", if some product may have been computed that way
     events: tuple[Event, ...] = ()  # from the trace of a run whose bounds were checked
+    direct_launches: tuple[str, ...] = ()  # every one that Python made itself, and no generated program
+    uncompiled_modules: tuple[str, ...] = ()  # of a model: those that ran as they are written
+    operators: tuple[Line, ...] = ()  # in Dynamo's graphs, where a case compiles only some
+    unsteady: dict[str, tuple[int, ...]] = field(default_factory=dict)  # an output's rows that were set aside
+    unlike: tuple[tuple[str, str, str], ...] = ()  # a module's settings and its baseline's: name, own, other
     printed: str = ""  # the end of what the target wrote to stdout and stderr
     gaps: tuple[str, ...] = ()
 

@@ -12,6 +12,7 @@ FAULT_KINDS = (
     "weight-overwritten",
     "analysis-failed",
     "miscompiled",
+    "differs",
     "other-convention",
     "unrepeatable",
     "shared-state",

@@ -39,6 +39,7 @@ class Reason(StrEnum):
     FP8 = "fp8 accumulator"  # ok only by the standard of the hardware that adds up fp8 products
     ROUNDED = "rounded"  # an fp32 result that has only 16 bits
     WEAK = "weak"  # within its limits, but those prove too little
+    IN_PARTS = "in parts"  # too noisy in a whole model, and judged in its modules
     NO_LAUNCH = "no launch"  # right, but the target's Triton kernel never ran
 
 

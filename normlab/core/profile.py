@@ -1,6 +1,8 @@
 """What an op tells the caller's side about itself, which has no torch to ask it with."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,17 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Glimpse:
+    """A little of one eager step."""
+
+    forms: dict[str, str]  # each result's shape and dtype
+    values: dict[str, Any]  # a few of each, in an array
+    batch: tuple[int, ...]  # a checksum of each input
+    kernels: tuple[str, ...]
+    eps: float  # of the coarsest dtype
+
+
+@dataclass(frozen=True)
 class ModuleCall:
     path: str  # as `named_modules` gives it; empty for the model itself
     kind: str  # the name of its class
@@ -82,16 +95,35 @@ class Outline:
     shape: tuple[int, ...]  # of its largest input
     dtype: str  # the coarsest that it computes in
     device: str
-    parameters: int
     call: str
     is_random: bool
+    attends: bool  # with torch's fused attention
+    is_coarse: bool  # it has 16 bits, TF32 or a router, so that the whole hides a small error in a part
+    is_a_whole_step: bool  # it runs backward itself
+    is_parallel: bool
+    compiles_modules: bool  # itself or some of them, and not merely a helper function
+    compiled_by_itself: tuple[str, ...]  # the modules that run within its own torch.compile, or call one
+    backend: str
+    own_settings: tuple[str, ...]  # the cures that put back each option and setting of the user's
+    reference_kernels: tuple[str, ...]
+    lifted: tuple[str, ...]  # the patches that the reference runs without
+    other_weights: tuple[str, ...]  # than the reference's, if many are
+    bytes_needed: int  # by one worker
 
     def children(self, path: str) -> list[str]:
         return [module.path for module in self.modules.values() if module.caller == path]
 
     def size(self, path: str) -> int:
         """How many modules run within it."""
-        return 1 + sum(map(self.size, self.children(path)))
+        return self._sizes[path]
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        sizes = dict.fromkeys(self.modules, 1)
+        for module in reversed(self.modules.values()):
+            if module.caller is not None:
+                sizes[module.caller] += sizes[module.path]
+        return sizes
 
     def is_within(self, path: str | None, ancestors: tuple[str, ...]) -> bool:
         while path is not None and path not in ancestors:

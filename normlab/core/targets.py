@@ -1,6 +1,8 @@
 """The names of targets, and where their source lies."""
 
 import re
+from collections.abc import Iterable
+from pathlib import Path
 
 from normlab.core.errors import UsageError
 from normlab.core.privacy import public_path
@@ -45,3 +47,9 @@ def public_name(target: str) -> str:
         return target.removeprefix(f"{folder}/")
     place, _, name = target.rpartition(":")
     return f"{public_path(place)}:{name}" if place else target
+
+
+def surroundings_of(targets: Iterable[str]) -> str:
+    """The copy of the patches and settings that a live object was given in. Empty if there were none."""
+    files = (Path(folder, "surroundings.txt") for folder in map(live_folder, targets) if folder)
+    return next(filter(None, (file.read_text() for file in files if file.exists())), "")

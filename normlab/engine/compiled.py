@@ -1,12 +1,15 @@
 """What compiling did to a case: the launches and weights that it lost, its first wrong stage, and a cure."""
 
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
 
-from normlab.core.cases import IN_A_MODEL, OTHER_NUMBERS, Case
+from normlab.core.cases import IN_A_MODEL, MODEL, OTHER_NUMBERS, Case
 from normlab.core.cures import CURES, NO_CACHES
-from normlab.core.evidence import AnalysedLaunch
+from normlab.core.evidence import AnalysedLaunch, Donation
 from normlab.core.measurement import Measurement
+from normlab.core.tracing import Line
 
+EVERY_OPERATOR = (0, 2**31)
 Measure = Callable[[Case], Measurement]
 Pair = tuple[Measurement, Measurement]  # a compiled measurement, and its eager twin
 
@@ -31,6 +34,13 @@ def newly_overwritten(pair: Pair) -> list[str]:
 def loses_a_weight(pair: Pair) -> bool:
     """A dropped launch has the same cause, and its own finding."""
     return bool(newly_overwritten(pair) or pair[0].evidence.donations) and not dropped_launches(*pair)
+
+
+def by_place(donations: Iterable[Donation]) -> list[list[Donation]]:
+    groups: dict[str | None, list[Donation]] = {}
+    for donation in donations:
+        groups.setdefault(donation.launch.location if donation.launch else None, []).append(donation)
+    return list(groups.values())
 
 
 def is_explained_by_evidence(pair: Pair) -> bool:
@@ -70,8 +80,27 @@ def first_stage(measure: Measure, case: Case) -> str:
     return next(earlier, "inductor")
 
 
-def cure(measure: Measure, case: Case, stage: str) -> str | None:
-    is_dynamic = case.mode == "dynamic" or (case.input.item or 1) > 1
+def cure(measure: Measure, case: Case, stage: str, own_settings: tuple[str, ...] = ()) -> str | None:
+    """The user's own settings are put back first."""
+    is_dynamic = (
+        case.mode == "dynamic" or (case.input.item or 1) > 1 or (case.op == MODEL and case.input.sizes)
+    )
     tried = (name for name, each in CURES.items() if stage in each.stages and (is_dynamic or not each.static))
     tried = (name for name in tried if name != NO_CACHES or case.usage.sequence == OTHER_NUMBERS)
-    return next((name for name in tried if _is_spoiled(measure, case.but(cure=name)) is False), None)
+    return next(
+        (name for name in (*own_settings, *tried) if _is_spoiled(measure, case.but(cure=name)) is False), None
+    )
+
+
+def fewest_operators(measure: Measure, case: Case) -> tuple[Line, ...]:
+    """A run of operators that goes wrong when only it is compiled. Empty if the graph can't be split."""
+    operators = measure(case.but(window=EVERY_OPERATOR)).evidence.operators
+    if not operators or not _is_spoiled(measure, case.but(window=EVERY_OPERATOR)):
+        return ()
+
+    def fails(start: int, end: int) -> bool:
+        return bool(_is_spoiled(measure, case.but(window=(start, end))))
+
+    end = bisect_left(range(len(operators)), True, key=lambda end: fails(0, end))
+    start = bisect_left(range(1, end), True, key=lambda start: not fails(start, end))
+    return operators[start:end]

@@ -4,7 +4,7 @@ import gc
 import sys
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -25,6 +25,8 @@ from triton.compiler.errors import CompilationError
 from normlab.core.modes import MODES
 from normlab.hooks import analysis, cpp_cache
 from normlab.hooks.widening import widened_scalars
+
+_OWN_SETTINGS = ("fx_graph_cache", "enable_autograd_cache", "cpp.vec_isa_ok")
 
 
 @dataclass
@@ -107,10 +109,27 @@ def _reset_dynamo() -> None:
 
 
 @contextmanager
+def _overriding(
+    backend: str | None = None, mode: str | None = None, options: Any = None, dynamic: bool | None = None
+) -> Iterator[None]:
+    """What these arguments of torch.compile would do, for code that is compiled already."""
+    shapes = {"assume_static_by_default": not dynamic, "automatic_dynamic_shapes": dynamic}
+    with (
+        torch.compiler.set_stance("default", force_backend=backend),
+        torch._inductor.config.patch(torch._inductor.list_mode_options(mode) if mode else options or {}),
+        torch._dynamo.config.patch({} if dynamic is None else shapes),
+    ):
+        yield
+
+
+@contextmanager
 def compiling(
-    function: Callable[..., Any], mode: str, **options: Any
+    function: Callable[..., Any], mode: str, is_compiled: bool = False, /, **options: Any
 ) -> Iterator[tuple[Callable[..., Any], Compilation]]:
-    """Yields `function` as the mode runs it. Call it inside the block: compiling is lazy."""
+    """Yields `function` as the mode runs it. Call it inside the block: compiling is lazy.
+
+    One that `is_compiled` keeps its own backend and options, as far as the mode names no others.
+    """
     settings = MODES[mode]
     if settings.options is None:
         yield function, Compilation()
@@ -137,10 +156,28 @@ def compiling(
         stack.enter_context(
             patch.object(PythonWrapperCodegen, "define_user_defined_triton_kernel", define_and_inspect)
         )
-        yield torch.compile(function, **settings.options | options), seen
+        if is_compiled:
+            stack.enter_context(_overriding(**settings.options | options))
+        yield function if is_compiled else torch.compile(function, **settings.options | options), seen
 
 
-def mark_leading_sizes_dynamic(tensor: torch.Tensor) -> None:
+def mark_dynamic(tensor: torch.Tensor, dimensions: list[int]) -> None:
     """As a second shape would, but at the first call, which saves a compile."""
-    for dimension in range(tensor.ndim - 1):
+    for dimension in dimensions:
         torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+
+
+def is_the_users(module: str, name: str) -> bool:
+    """Whether this is a setting of the compiler that a worker leaves alone."""
+    return name in getattr(sys.modules[module], "_config", ()) and name not in _OWN_SETTINGS
+
+
+def default_of(module: str, name: str) -> Any:
+    return sys.modules[module]._config[name].default
+
+
+def at_its_default(setting: str) -> AbstractContextManager[Any]:
+    """Whatever an option of torch.compile says."""
+    module, _, name = setting.partition(".config.")
+    entry = sys.modules[f"{module}.config"]._config[name]
+    return patch.object(entry, "env_value_force", entry.default)

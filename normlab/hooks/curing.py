@@ -13,7 +13,8 @@ from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 from torch.overrides import TorchFunctionMode
 
-from normlab.core.cures import CURES
+from normlab.core.cures import cure_named
+from normlab.hooks.compiler import at_its_default
 
 _SLICING = ("__getitem__", "narrow", "select", "split", "chunk", "unbind")
 
@@ -42,7 +43,7 @@ def curing(
     if not name:
         yield function, {}
         return
-    cure = CURES[name]
+    cure = cure_named(name)
     is_disabled = GraphTransformObserver._check_disable_pass
 
     def skips(observer: GraphTransformObserver) -> bool:
@@ -55,6 +56,8 @@ def curing(
     with ExitStack() as stack:
         if cure.opaque_functions:
             stack.enter_context(patch.object(AutogradFunctionVariable, "call_apply", _break_the_graph))
+        if cure.put_back:
+            stack.enter_context(at_its_default(cure.put_back))
         if not cure.donates:
             stack.enter_context(torch._functorch.config.patch(donated_buffer=False))
         stack.enter_context(torch._inductor.config.patch(cure.inductor))

@@ -14,13 +14,11 @@ from normlab.hooks.launching import Launch, Proceed, around, compiled_launchers,
 @dataclass
 class Launches:
     names: list[str] = field(default_factory=list)
+    direct: list[str] = field(default_factory=list)  # those that no generated program made
     scalars: dict[str, dict[str, str]] = field(default_factory=dict)
     constants: set[int] = field(default_factory=set)
 
     _forward_count: int | None = None
-
-    def begin_backward(self) -> None:
-        self._forward_count = len(self.names)
 
     def keep(self, forward: list[str], backward: list[str]) -> None:
         """Only those of the step that is judged."""
@@ -42,6 +40,7 @@ def recording(on_direct_launch: Callable[[str], Any] = lambda kernel: None) -> I
     def direct(launch: Launch, proceed: Proceed) -> Any:
         result, values = proceed(launch), launch.arguments
         launches.names.append(launch.name)
+        launches.direct.append(launch.name)
         on_direct_launch(launch.name)
         launches.constants.update(launch.constants)
         launches.scalars[launch.name] = {

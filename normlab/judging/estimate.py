@@ -13,7 +13,7 @@ import torch
 from normlab.core.measurement import Comparison
 from normlab.judging.exact import compare_exactly
 from normlab.judging.rounding import JITTER, dither_of
-from normlab.judging.scale import unless_scaled
+from normlab.judging.scale import shares, unless_scaled
 from normlab.judging.sizes import ordinary_size, sample
 from normlab.judging.strength import MOST_EXCUSED, unless_weak
 from normlab.judging.tally import FAR_OFF_BY, RESIDUE, WORSE_BY, Expected, Tally, rounding_of, top_of
@@ -167,9 +167,11 @@ class Estimate:
         tally, grid = Tally(dtype, got.shape, got.device, luck=1), as_rows(got)
         for rows, expected in self._expected(dtype, hardware) if got.numel() else ():
             tally.add(grid[rows], expected, rows.start)
-        comparison = unless_weak(
-            unless_scaled(tally.comparison(), got, self.true, self._sounds, dtype), dtype
-        )
+
+        def share_along() -> float:
+            return max((shares(each, self.true)[1] for each in self._sounds), default=1.0)
+
+        comparison = unless_weak(unless_scaled(tally.comparison(), got, self.true, share_along, dtype), dtype)
         self._compared.append((got, (dtype, hardware), comparison))
         return self._compared[-1][2]
 

@@ -1,5 +1,6 @@
 """Finds a wrong factor in a whole tensor. Roundings average out of that, however large each one is."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -10,12 +11,12 @@ from normlab.judging.tensors import as_rows, chunks_of
 ROUNDED_FACTORS = 4  # that a sound result may carry, each off by one rounding of its dtype
 
 
-def _shares(result: torch.Tensor, true: torch.Tensor) -> tuple[float, float, float]:
+def shares(result: torch.Tensor, true: torch.Tensor) -> tuple[float, float, float]:
     """The error along the true value, as a share of that and of the error; and the share of luck."""
-    totals, result, true = true.new_zeros(4), as_rows(result), as_rows(true)
+    totals, result, true = true.new_zeros(4, dtype=torch.float64), as_rows(result), as_rows(true)
     for rows in chunks_of(true):
         error = result[rows].double() - true[rows]
-        error, value = (each.where(error.isfinite(), 0.0).flatten() for each in (error, true[rows]))
+        error, value = (each.where(error.isfinite(), 0.0).double().flatten() for each in (error, true[rows]))
         totals += torch.stack([error.dot(value), value.dot(value), error.dot(error), value.pow(4).sum()])
     along, size, error_size, fourth = totals.clamp(-1e300, 1e300).tolist()
     size, error_size = max(size, 1e-150), max(error_size, 1e-150)
@@ -26,17 +27,17 @@ def unless_scaled(
     comparison: Comparison,
     got: torch.Tensor,
     true: torch.Tensor,
-    sounds: list[torch.Tensor],
+    share_along: Callable[[], float],
     dtype: torch.dtype,
 ) -> Comparison:
-    """`sounds` show how much of a sound error is a common factor, which does not average out."""
+    """`share_along` says how much of a sound error is a common factor, which does not average out."""
     least = ROUNDED_FACTORS * torch.finfo(dtype).eps / 2
     passes = comparison.verdict == "ok" or comparison.reason == Reason.WEAK
-    if not passes or dtype.itemsize != 2 or (comparison.sensitivity or 0) <= least or not sounds:
+    if not passes or dtype.itemsize != 2 or (comparison.sensitivity or 0) <= least:
         return comparison
     assert comparison.limit_rms and comparison.true_rms and comparison.sensitivity
-    factor, _, luck = _shares(got, true)
-    common = max(2 * luck, *(1.5 * _shares(each, true)[1] for each in sounds))
+    factor, _, luck = shares(got, true)
+    common = max(2 * luck, 1.5 * share_along())
     limit = max(least, common * comparison.limit_rms / comparison.true_rms)
     if limit >= comparison.sensitivity:
         return comparison

@@ -8,7 +8,6 @@ from normlab.core.cases import DTYPES
 
 CHUNK_ELEMENTS = 2**22  # bounds the float64 temporaries, whatever the shape
 CACHED_ELEMENTS = 2**16  # on a CPU, temporaries this small are several times quicker
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _DTYPES = {name: getattr(torch, long) for name, long in DTYPES.items()} | {"fp64": torch.float64}
 
 
@@ -58,7 +57,7 @@ def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 def bits(tensor: torch.Tensor) -> torch.Tensor:
     """As integers, for which NaN equals NaN."""
     real = as_real(tensor.detach()).resolve_neg()
-    return real.view(_BITS[real.element_size()])
+    return real.view(getattr(torch, f"int{8 * real.element_size()}"))
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:

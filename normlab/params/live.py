@@ -62,9 +62,17 @@ def _installed_target(value: Any) -> str:
 
 
 def target_of(value: Any, label: str = "") -> str:
-    """It changes with the value and all the user's code that it reaches. `label` names what has no name."""
+    """It changes with the value, the user's code that it reaches, and this process's patches and settings.
+
+    `label` names what has no name.
+    """
+    from normlab.params import surroundings
     from normlab.params.live_source import written_out
-    from normlab.params.packing import Packer, search_path  # a worker may lack cloudpickle
+    from normlab.params.packing import (
+        Packer,
+        installed_elsewhere,
+        search_path,
+    )  # a worker may lack cloudpickle
 
     if target := _installed_target(value):
         return target
@@ -77,11 +85,15 @@ def target_of(value: Any, label: str = "") -> str:
     except Exception as error:
         reason = scrub(str(error)).strip().partition("\n")[0][:300]
         raise UsageError(f"{name} cannot be checked: {reason}") from None
-    digest = hashlib.sha256(packed).hexdigest()[:24]
+    changes = surroundings.changes() if callable(value) else None
+    around = target_of(changes, "the patches and settings") if changes else ""
+    digest = hashlib.sha256(packed + around.rpartition("normlab-live-")[2].encode()).hexdigest()[:24]
     folder = Path(_folder().name) / f"normlab-live-{digest}"
     folder.mkdir(exist_ok=True)
     (folder / "object.pickle").write_bytes(packed)
-    (folder / "imports.json").write_text(json.dumps({"path": search_path(), "packages": packer.packages()}))
+    homes = installed_elsewhere() | dict.fromkeys(packer.packages(), str(folder))
+    (folder / "imports.json").write_text(json.dumps({"path": search_path(), "homes": homes}))
+    (folder / "surroundings.txt").write_text(around)
     size = sum(os.path.getsize(storage.args[0]) for storage in packer.storages.values())
     # Now, since the object may change before a reproducer is asked for.
     (folder / "source.pickle").write_bytes(pickle.dumps(written_out(value, size)))

@@ -1,6 +1,8 @@
 """Writes out the code behind a live object, for a reproducer: its cells, and the values that they use."""
 
 import ast
+import copyreg
+import functools
 import hashlib
 import importlib
 import inspect
@@ -19,9 +21,11 @@ from normlab.core.privacy import public_path
 from normlab.core.sources import package_root
 from normlab.params.cell_source import source_of, statements_run
 from normlab.params.packing import global_names, submodules
-from normlab.params.recipes import innermost, is_installed, ops_named_in, recipe
+from normlab.params.recipes import Named, innermost, is_compiled, is_installed, ops_named_in, recipe
+from normlab.params.surroundings import Changes
 
 MOST_SAVED_BYTES = 16 * 2**20
+_TORCH = "__import__('importlib').import_module('torch')"
 
 
 @dataclass
@@ -150,6 +154,15 @@ class _Writer:
         self.define(name, value)
         return name
 
+    def _expression(self, value: Any) -> str:
+        return repr(value) if _is_literal(value) else self.name_for(value)
+
+    def make(self, changes: Changes) -> None:
+        for change in changes:
+            value = self._expression(change.value)
+            module = f"__import__('importlib').import_module({change.module!r})"
+            self.written.statements.append(change.statement(module.replace(_TORCH, "torch"), value))
+
     def define(self, name: str, value: Any) -> None:
         if name in self._values:
             if self._values[name] is not value:
@@ -196,8 +209,8 @@ class _Writer:
             return self._with_needs([f"{name} = torch.ops.{value}"], {"torch": torch})
         if inspect.isfunction(value) and (compiling := recipe(value)):
             (function,), decorator = compiling.args, compiling.function
-            options = "".join(f", {key}={each!r}" for key, each in decorator.kwargs.items())
-            called = decorator.args[1] if decorator.args else "compile"
+            options = "".join(f", {key}={self._expression(each)}" for key, each in decorator.kwargs.items())
+            called = decorator.args[1] if isinstance(decorator, Named) else "compile"
             return [f"{name} = torch.{called}({self.name_for(function)}{options})"]
         if inspect.isclass(value):
             methods = [getattr(each, "__func__", each) for each in vars(value).values()]
@@ -222,6 +235,12 @@ class _Writer:
             def reducer_override(self, each: Any) -> Any:
                 if type(each) is torch.Tensor and recipe(each) and not (each.is_conj() or each.is_neg()):
                     return _reduced(each)
+                if is_compiled(each) and (made := recipe(each)):
+                    options = made.function.kwargs
+                    compiler = functools.partial(torch.compile, **options)
+                    return torch.compiler.disable if isinstance(made.function, Named) else compiler, made.args
+                if isinstance(each, torch.nn.Module) and vars(each).get("_compiled_call_impl"):
+                    return copyreg.__newobj__, (type(each),), vars(each)  # type: ignore[attr-defined]
                 is_code = inspect.isclass(each) or inspect.isfunction(innermost(each))
                 if is_code and not is_installed(sys.modules.get(innermost(each).__module__)):
                     return getattr, (_TheScript(), writer.name_for(each))
@@ -245,7 +264,10 @@ class _Writer:
 def written_out(value: Any, tensor_bytes: int) -> Written:
     writer = _Writer(can_save=tensor_bytes <= MOST_SAVED_BYTES)
     try:
-        writer.written.expression = writer.name_for(value)
+        if isinstance(value, Changes):
+            writer.make(value)
+        else:
+            writer.written.expression = writer.name_for(value)
     except Exception as error:  # the check itself does not need it
         return Written(
             f"sys.exit('Define this object here: it has no source form ({type(error).__name__}).')"

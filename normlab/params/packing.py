@@ -18,15 +18,17 @@ from typing import Any
 import cloudpickle
 
 from normlab.core.errors import UsageError
-from normlab.core.sources import is_library_file
+from normlab.core.sources import ALWAYS_INSTALLED, is_library_file
 from normlab.params import rebuilding
 from normlab.params.cell_source import file_name, nested_code, source_of
 from normlab.params.recipes import (
     Call,
     Named,
+    installed_in,
     installed_name,
     is_installed,
     is_jitted,
+    module_state,
     ops_named_in,
     recipe,
     registrations,
@@ -147,6 +149,8 @@ class Packer(cloudpickle.Pickler):
             if is_jitted(value):
                 self._kernel_sources[id(value.fn.__code__)] = kernel_source(value)
             return *made.__reduce__(), registrations(value) or None, None, None, rebuilding.complete
+        if isinstance(value, torch.nn.Module) and (state := module_state(value)):
+            return object.__new__, (type(value),), state, None, None, rebuilding.fill_module
         if isinstance(value, FunctionType):
             return self._function(value)
         if isinstance(value, type) and not is_installed(sys.modules.get(value.__module__)):
@@ -303,3 +307,12 @@ class Packer(cloudpickle.Pickler):
 def search_path() -> list[str]:
     """The user's folders on sys.path."""
     return [folder for folder in map(os.path.abspath, sys.path) if not is_library_file(f"{folder}/")]
+
+
+def installed_elsewhere() -> dict[str, str]:
+    """The folder of each loaded package that pip put outside the environment. Another may have its name."""
+    tops = {
+        name: each for name, each in sys.modules.copy().items() if "." not in name and inspect.ismodule(each)
+    }
+    folders = {name: installed_in(each) for name, each in tops.items() if name not in ALWAYS_INSTALLED}
+    return {name: folder for name, folder in folders.items() if folder and not is_library_file(f"{folder}/")}

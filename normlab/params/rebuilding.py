@@ -65,6 +65,10 @@ def fill_class(empty: type, state: tuple[Callable[..., Any], Any, ModuleType | N
         vars(home).setdefault(empty.__name__, empty)
 
 
+def fill_module(empty: Any, state: dict[str, Any]) -> None:
+    vars(empty).update(state)
+
+
 def fill_cell(empty: CellType, content: tuple[Any]) -> None:
     (empty.cell_contents,) = content
 

@@ -1,7 +1,9 @@
 """Says which calls would make an object again, for objects that hold caches, handles or device memory."""
 
 import functools
+import importlib.metadata
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -13,6 +15,15 @@ from normlab.core.errors import UsageError
 from normlab.core.sources import ALWAYS_INSTALLED, OWN_KERNELS, is_library_file
 from normlab.params import rebuilding
 from normlab.params.cell_source import nested_code
+
+_PICKLED_BY_TORCH = {"torch.nn.modules.module", "torch.nn.utils.parametrize", "torch.nn.parallel.distributed"}
+_BETWEEN_RANKS = (
+    "process_group",
+    "device_mesh",
+    "reducer",
+    "logger",
+    "_comm_hooks",
+)  # an audit runs one rank
 
 
 class Call:
@@ -46,7 +57,20 @@ def is_installed(module: ModuleType | None) -> bool:
         or vars(top).get("__file__")
         or next(iter(vars(top).get("__path__", [])), "")
     )
-    return is_library_file(place) or place.endswith(".so")
+    return is_library_file(place) or place.endswith(".so") or bool(installed_in(top))
+
+
+def installed_in(package: ModuleType) -> str:
+    """The folder into which pip put a package, as with --target. Empty for any other package."""
+    folder = os.path.dirname(next(iter(vars(package).get("__path__", [])), ""))
+    return folder if folder and package.__name__ in _installed_packages(folder) else ""
+
+
+@functools.cache
+def _installed_packages(folder: str) -> set[str]:
+    found = importlib.metadata.distributions(path=[folder])
+    records = [each.read_text("RECORD") or "" for each in found]  # a source checkout's egg-info has none
+    return {line.partition("/")[0] for record in records for line in record.splitlines()}
 
 
 def innermost(value: Any) -> Any:
@@ -74,6 +98,8 @@ def installed_name(value: Any) -> tuple[str, str] | None:
     inner = innermost(value)
     with suppress(AttributeError, KeyError, TypeError):
         module: Any = sys.modules[inner.__module__]
+        if type(inner) is FunctionType and not is_installed(sys.modules[inner.__globals__["__name__"]]):
+            return None  # a patch that has taken the place and the names of the original
         for path in (inner.__qualname__, inner.__name__) if is_installed(module) else ():
             if (
                 functools.reduce(lambda owner, part: getattr(owner, part, None), path.split("."), module)
@@ -100,6 +126,20 @@ def _tensor(tensor: Any) -> Call:
     if isinstance(tensor, torch.nn.Parameter):
         return Call(Named("torch", "nn.Parameter"), made, requires_grad=tensor.requires_grad)
     return method(made, "requires_grad_") if tensor.requires_grad else made
+
+
+def module_state(module: Any) -> dict[str, Any] | None:
+    """For a module whose own pickling is torch's, which forgets `.compile()` and refuses some others."""
+    kind = type(module)
+    saver, loader = kind.__getstate__.__module__, kind.__setstate__.__module__
+    if (
+        kind.__reduce_ex__ is not object.__reduce_ex__
+        or saver not in _PICKLED_BY_TORCH
+        or loader[:6] != "torch."
+    ):
+        return None
+    is_parallel = saver == "torch.nn.parallel.distributed"
+    return vars(module) | dict.fromkeys(_BETWEEN_RANKS if is_parallel else ())
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -177,6 +217,11 @@ def registrations(value: Any) -> list[Call]:
 def _dynamo_decorator(context: Any) -> Call:
     if type(context).__name__ == "DisableContext":
         return Named("torch", "compiler.disable")
+    return Call(Named("torch", "compile"), **compile_arguments(context))
+
+
+def compile_arguments(context: Any) -> dict[str, Any]:
+    """Those that torch.compile was given. Its mode is among the options."""
     backend = context.callback
     while inner := getattr(
         backend, "_torchdynamo_orig_backend", getattr(backend, "_torchdynamo_orig_callable", None)
@@ -191,7 +236,15 @@ def _dynamo_decorator(context: Any) -> Call:
         fullgraph=_is_fullgraph(context),
     )
     dynamic = {} if held.get("dynamic") is None else {"dynamic": held["dynamic"]}
-    return Call(Named("torch", "compile"), **options, **held.get("kwargs", {}), **dynamic)
+    return options | held.get("kwargs", {}) | dynamic
+
+
+def is_compiled(value: Any) -> bool:
+    """Or kept from being compiled: a wrapper of Dynamo's."""
+    is_function = (
+        type(value) is FunctionType and value.__globals__.get("__name__") == "torch._dynamo.eval_frame"
+    )
+    return is_function or type(value).__name__ == "OptimizedModule"
 
 
 def _is_fullgraph(context: Any) -> bool:
@@ -254,10 +307,10 @@ def recipe(value: Any) -> Call | None:
             value.is_meta or value.is_quantized or value.is_nested
         )
         return _tensor(value) if is_plain else None
-    if kind is FunctionType and value.__globals__.get("__name__") == "torch._dynamo.eval_frame":
+    if kind is FunctionType and is_compiled(value):
         held = _closure(value)
         return Call(_dynamo_decorator(held["self"]), held["fn"]) if {"self", "fn"} <= set(held) else None
-    if kind.__name__ == "OptimizedModule":
+    if is_compiled(value):
         return Call(_dynamo_decorator(value.dynamo_ctx), value._orig_mod)
     if is_jitted(value):
         return _jitted(value)

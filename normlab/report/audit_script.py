@@ -1,61 +1,79 @@
 """Writes a script that shows one module of a model going wrong."""
 
-from normlab.core.cases import DTYPES, Case
+from normlab.core.cases import DTYPES, MODEL, NO_DROPOUT, Case
 from normlab.core.finding import Finding
 from normlab.report.script_parts import PACKAGE, assembled
 from normlab.session.session import Session
 from normlab.subjects.source import rendered, source_in
 
-SUBJECTS = PACKAGE / "subjects"
 GROSS = 0.25  # of the size of a result
+MOST_LIMITS = 4
+# What a script carries of the worker's own code, by file. No name stands for the whole file.
+_CARRIED = {
+    "judging/tensors.py": ("as_real", "bits", "same_bits"),
+    "judging/precision.py": ("autocasting",),
+    "subjects/nested.py": (),
+    "subjects/operands.py": (
+        "distinct",
+        "is_mostly_unused",
+        "span",
+        "span_of",
+        "copies",
+        "Activation",
+        "as_in_a_model",
+    ),
+    "subjects/steps.py": ("Step",),
+    "subjects/example/results.py": ("result_parts",),
+    "subjects/example/arguments.py": ("listed_examples", "as_arguments"),
+    "subjects/model/holdings.py": (),
+    "subjects/model/program.py": (),
+    "subjects/model/parts.py": (),
+}
 
 
-def capture_source(case: Case) -> str:
-    """Defines `module` and its `arguments`, from the model in `target`."""
-    helpers = [
-        source_in(
-            SUBJECTS / "model" / "stepping.py",
-            "find_tensors",
-            "copied",
-            *["zero_dropout"] * bool(case.steadied),
-        ),
-        source_in(SUBJECTS / "model" / "whole.py", "reached_by", "modules_of"),
-        source_in(SUBJECTS / "example" / "arguments.py", "listed_examples", "as_arguments"),
-    ]
-    template = PACKAGE / "report" / "templates" / "capture.py.j2"
-    return rendered(template, case=case, helpers="\n\n\n".join(helpers), dtype=DTYPES[case.autocast_dtype])
+def capture_source(case: Case, files: dict[str, bytes]) -> str:
+    """Defines `program`, for the module of the model in `target`. What it needs goes into `files`."""
+    imports = "import copy, functools, gc, inspect, random, re, sys, types, numpy as np, torch"
+    imports += "\nfrom collections import deque\nfrom contextlib import ExitStack, contextmanager"
+    imports += "\nfrom unittest.mock import patch"
+    sources = [source_in(PACKAGE / file, *names) for file, names in _CARRIED.items()]
+    files["stepping.py"] = "\n\n\n".join([imports, *sources]).encode()
+    sizes = [(int(name.split()[-1]), size) for name, size in case.input.sizes if case.op == MODEL]
+    return rendered(
+        PACKAGE / "report" / "templates" / "capture.py.j2",
+        case=case,
+        sizes=sizes,
+        autocast=f"torch.{DTYPES[case.autocast_dtype]}" if case.usage.autocast else None,
+        has_dropout=case.steadied != NO_DROPOUT,
+    )
 
 
 def with_script(finding: Finding, session: Session) -> Finding:
-    case = finding.case
-    tolerance, limits = GROSS, {}
+    case, limits, unsteady = finding.case, {}, {}
     if finding.kind == "weight-overwritten":  # it needs the layers around the module
         case = case.but(part=None)
-    if finding.kind == "miscompiled":  # for the others, the module has not been measured alone
+    if finding.kind in ("miscompiled", "differs"):  # for the others, the module has not been measured alone
         measurement = session.measure(case)
-        faulty = {name: measurement.tensors[name] for name in measurement.faulty}
+        faulty = sorted(measurement.faulty, key=lambda name: -measurement.tensors[name].excess)
+        rows = {name: measurement.tensors[name] for name in faulty[:MOST_LIMITS]}
+        # Eager has an error of its own, which a limit on the distance from it must leave room for.
         limits = {
-            name: f"{each.limit_rms:.2e}"
-            for name, each in faulty.items()
-            if each.limit_rms and each.excess > 1
+            name: float(f"{(each.limit_rms * each.error_rms) ** 0.5:.2e}")
+            for name, each in rows.items()
+            if each.limit_rms and each.error_rms and each.error_rms > each.limit_rms
         }
-        limits = dict([(name, limit) for name, limit in limits.items() if not name.startswith("input.")][:4])
-        if not limits:  # the script has other names for the inputs, so they are held to a share of their size
-            shares = [
-                each.limit_rms / each.true_rms for each in faulty.values() if each.limit_rms and each.true_rms
-            ]
-            tolerance = min([GROSS, *shares])
+        unsteady = measurement.evidence.unsteady
+    files: dict[str, bytes] = {}
     return assembled(
         finding,
         session,
         "audit.py.j2",
         case,
-        ("target", "example"),
-        {},
-        capture=capture_source(case),
-        steps=source_in(SUBJECTS / "model" / "stepping.py", "restoring", "run_backward", "as_activations"),
-        donated=source_in(SUBJECTS / "neighbours.py", "donated_storages"),
-        dtype=DTYPES.get(case.dtype, "float64"),
+        ("target", "example", "baseline"),
+        files,
+        capture=capture_source(case, files),
+        donated=source_in(PACKAGE / "subjects" / "neighbours.py", "donated_storages"),
         limits=limits,
-        tolerance=f"{tolerance:.2e}",
+        unsteady=unsteady,
+        tolerance=GROSS,
     )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from normlab.core.cases import SEQUENCES
-from normlab.core.cures import CURES
+from normlab.core.cures import cure_named
 from normlab.core.finding import Finding, listed
 from normlab.core.measurement import Measurement
 from normlab.core.tracing import Line, What
@@ -80,10 +80,8 @@ def _summary(lab: Lab, fault: Fault) -> str:
 def _finding(lab: Lab, fault: Fault) -> Finding:
     clue, shrunk, kind, lines = fault.clue, fault.shrunk, KINDS[fault.clue.kind], lines_of(fault.events)
     if clue.name == "compiled":
-        kind = replace(
-            kind,
-            remedy=f"{CURES[clue.facts['cure']].advice if clue.facts['cure'] else KEEP_OUT} {kind.remedy}",
-        )
+        advice = cure_named(clue.facts["cure"]).advice if clue.facts["cure"] else KEEP_OUT
+        kind = replace(kind, remedy=f"{advice} {kind.remedy}")
     if clue.name == "error" and clue.location:
         lines = (Line(clue.location, clue.facts["code"], "the error is raised here"),)
     location = clue.location or (lines[0].location if lines else None)

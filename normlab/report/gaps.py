@@ -18,7 +18,7 @@ def _sentence(text: str) -> str:
 
 def unjudged(measurements: Iterable[Measurement], requires_gradients: bool = False) -> list[str]:
     """A sentence for each requested mode, dtype or gradient that has no verdict."""
-    excused = (Reason.NOT_COMPILED,) if requires_gradients else (Reason.NOT_COMPILED, Reason.NO_BACKWARD)
+    excused = (Reason.NOT_COMPILED, Reason.IN_PARTS, *[Reason.NO_BACKWARD] * (not requires_gradients))
     groups: dict[tuple[str, str], list[Measurement]] = {}
     for measurement in measurements:
         rows = {name: measurement.tensors[name] for name in measurement.having("raised", "skipped")}
@@ -46,6 +46,10 @@ def of_cases(measurements: list[Measurement], has_gpu: bool, requires_gradients:
         gaps.append("The target has no backward, so no gradient was judged.")
     if measurements and not any(each.case.backward for each in measurements):
         gaps.append("Gradients were not asked for.")
+    if noisy := listed((name for each in measurements for name in each.because(Reason.IN_PARTS)), 3):
+        gaps.append(
+            f"In the whole model, rounding is too large to judge {noisy}. Its modules were judged instead."
+        )
     gaps += [gap for each in measurements for gap in each.evidence.gaps]
     passed = [
         (name, row) for each in measurements for name, row in each.tensors.items() if row.verdict == "ok"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from normlab.core import cases
-from normlab.core.cures import CURES
+from normlab.core.cures import cure_named
 from normlab.core.finding import Kind, listed
 from normlab.core.measurement import Reason
 from normlab.engine.kinds import Clue
@@ -124,6 +124,12 @@ _KINDS = (
         "compiled.",
     ),
     Kind(
+        "differs",
+        "On the same inputs, a module gives something else than the reference's, by more than rounding.",
+        "Compare its settings and its weights with the reference's. normlab.check(finding) tries it with "
+        "other sizes and values.",
+    ),
+    Kind(
         "unexplained",
         "The result is wrong, and no way of calling, size or value is to blame.",
         "Start from the lines or the case above, and compare its tensors with normlab.tensors(finding.case).",
@@ -190,8 +196,11 @@ def _formula(clue: Clue, shrunk: Shrunk) -> str:
 
 def compiled_words(stage: str, cure: str | None) -> str:
     cured = (
-        f"It is right with {CURES[cure].words}." if cure else "None of the changes that were tried cures it."
+        f"It is right with {cure_named(cure).words}."
+        if cure
+        else "None of the changes that were tried cures it."
     )
+    stage += ", which is AOTAutograd and its partitioner" * (stage == "aot_eager")
     return (
         f"It is right in eager, and no launch is missing. The first stage that goes wrong is {stage}. {cured}"
     )

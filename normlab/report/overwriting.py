@@ -6,7 +6,7 @@ from dataclasses import replace
 from normlab.core.cases import Case
 from normlab.core.evidence import Donation
 from normlab.core.finding import Finding, Kind, listed
-from normlab.engine.compiled import Pair, loses_a_weight, newly_overwritten
+from normlab.engine.compiled import Pair, by_place, loses_a_weight, newly_overwritten
 from normlab.report.dropped import cause_of
 from normlab.report.dropped_causes import explain
 
@@ -61,13 +61,6 @@ def finding_of(changed: list[str], donations: Iterable[Donation], where: str, ca
     return replace(
         finding, stage="inductor" if donations else None, seen_in="values" if changed else "evidence"
     )
-
-
-def by_place(donations: Iterable[Donation]) -> list[list[Donation]]:
-    groups: dict[str | None, list[Donation]] = {}
-    for donation in donations:
-        groups.setdefault(donation.launch.location if donation.launch else None, []).append(donation)
-    return list(groups.values())
 
 
 def weight_overwritten(pairs: list[Pair]) -> list[Finding]:

@@ -18,7 +18,7 @@ _SAVED = [item.name for item in fields(Comparison) if item.repr]
 
 def case_record(case: Case) -> dict[str, Any]:
     record = {key: getattr(case, key) for key in CASE_KEYS}
-    reference = public_name(case.reference) if case.reference else None
+    reference = public_name(source) if (source := case.baseline or case.reference) else None
     return record | {"target": case.name, "input": case.input_text, "reference": reference}
 
 

@@ -28,6 +28,7 @@ class Results:
     requires_gradients: bool = False
     strict: bool = True  # whether `assert_ok` fails on a requested case that has no verdict
     tried: str = ""  # the sizes, values and configs that were generated, as a sentence
+    scope: str = ""  # how much of a model was compiled, as a sentence
     further_gaps: list[str] = field(default_factory=list)  # those that the measurements do not show
 
     @cached_property
@@ -107,7 +108,7 @@ class Results:
         return [finding.kind for finding in self.findings if finding.kind in self.allowed]
 
     def verdict(self, name: str = "") -> str:
-        """In one sentence."""
+        """In a sentence or two."""
         if self.faults:
             count = f"{len(self.faults)} faults were" if len(self.faults) > 1 else "A fault was"
             return f"{count} found{f' in {name}' * bool(name)}: {listed(each.kind for each in self.faults)}."
@@ -121,7 +122,7 @@ class Results:
             return f"{no_fault} besides {listed(self._allowed_faults)}, which is allowed."
         if failing:
             return f"{failing} of {len(self.measurements)} cases are faulty; check names the cause."
-        return f"{no_fault}." if self.measurements else "There are no cases."
+        return f"{no_fault}. {self.scope}".strip() if self.measurements else "There are no cases."
 
     def headline(self) -> str:
         """The faults, or that there are none, and then what was left out."""
@@ -183,9 +184,17 @@ class Results:
     def _left_out(self) -> list[display.Shown]:
         if self.call is None or self.unchecked:
             return []
-        ran = sum(each.ran for each in self.probes)
+        ran = 0 if self.scope else sum(each.ran for each in self.probes)
         told = " ".join(
-            filter(None, [self._strength(), f"{ran} probes ran as well." * bool(ran), self.tried])
+            filter(
+                None,
+                [
+                    self._strength(),
+                    f"{ran} probes ran as well." * bool(ran),
+                    self.scope * bool(self.faults),
+                    self.tried,
+                ],
+            )
         )
         return [*[display.paragraph(told)] * bool(told), display.bullets("This was left out:", self.gaps)]
 

@@ -14,7 +14,7 @@ from normlab.core.cases import Case
 from normlab.core.finding import Finding
 from normlab.core.modes import MODES
 from normlab.core.sources import package_root
-from normlab.core.targets import live_folder, locate
+from normlab.core.targets import live_folder, locate, surroundings_of
 from normlab.params.live_source import Written, search_line
 from normlab.session.session import Session
 from normlab.subjects.source import rendered
@@ -48,19 +48,28 @@ def _named(code: UsersCode, role: str, target: str, op: str) -> None:
         code.expressions[role] = f"__import__('importlib').import_module({place!r}).{name}"
 
 
-def _in_its_own_scope(written: Written, role: str) -> Written:
-    """Two lambdas, or two closures of one function, use the same names for different things."""
-    body = textwrap.indent("\n".join([*written.statements, f"return {written.expression}"]), "    ")
+def _in_its_own_scope(written: Written, role: str, taken: dict[str, list[str]]) -> Written:
+    """Two lambdas or models use the same names for different things. Saved ones need global classes."""
+    shared = [f"global {name}" for name, own in written.definitions.items() if taken.get(name, own) == own]
+    body = textwrap.indent("\n".join([*shared, *written.statements, f"return {written.expression}"]), "    ")
     return Written(f"make_{role}()", [f"def make_{role}():\n{body}"], files=written.files)
+
+
+def _written(folder: str) -> Written:
+    return pickle.loads(Path(folder, "source.pickle").read_bytes())
 
 
 def users_code(sources: dict[str, str], op: str) -> UsersCode:
     code, taken = UsersCode(), dict[str, list[str]]()
+    if folder := live_folder(surroundings_of(sources.values())):
+        written = _written(folder)
+        code.statements, code.files, taken = written.statements, written.files, written.definitions
+        code.statements += [written.expression] * bool(written.expression)
     for role, target in sources.items():
         if folder := live_folder(target):
-            written = pickle.loads(Path(folder, "source.pickle").read_bytes())
+            written = _written(folder)
             if any(taken.get(name, own) != own for name, own in written.definitions.items()):
-                written = _in_its_own_scope(written, role)
+                written = _in_its_own_scope(written, role, taken)
             taken |= written.definitions
             code.statements += written.statements
             code.expressions[role], code.is_live = written.expression, True

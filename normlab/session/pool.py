@@ -86,11 +86,14 @@ class Pool:
                 is_slow = (
                     together and busy_since is not None and time.monotonic() > busy_since + PATIENCE_SECONDS
                 )
+                for worker in self._workers if waiting else ():
+                    if worker.job is None and not worker.suits(waiting[0]):
+                        worker.stop()
                 self.start(len(waiting) + len(running) if is_slow else 1)
                 for worker in (each for each in self._workers if each.job is None and each in self._errands):
                     worker.send(self._errands.pop(worker), self.liger_folders, START_SECONDS)
-                for worker in self._workers if together else self._workers[:1]:
-                    if waiting and worker.job is None:
+                for worker in self._workers[: self.most_workers if together else 1]:
+                    if waiting and worker.job is None and worker.suits(waiting[0]):
                         job = waiting.popleft()
                         worker.send(job, self.liger_folders, jobs[job])
                         running.add(worker)

@@ -27,6 +27,7 @@ OWN_PACKAGES = (
     "lazy_loader",
     "platformdirs",
 )
+REMOVED_SWITCHES = ("TRITON_INTERPRET", "TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
 KEPT_OUTPUT_BYTES = 2**16
 EXIT_SECONDS = 30  # torch 2.8 can take several to end its compile workers
 PRINTED_LINES = 8
@@ -68,7 +69,7 @@ def worker_environment(folder: Path, inherit_path: bool) -> dict[str, str]:
     environment.setdefault(
         "OMP_WAIT_POLICY", "PASSIVE"
     )  # idle threads would spin on the other workers' cores
-    for switch in ("TRITON_INTERPRET", "TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):
+    for switch in REMOVED_SWITCHES:
         environment.pop(switch, None)
     return environment
 
@@ -99,6 +100,7 @@ class Worker:
         assert self._process.stdout is not None
         self._pipe = self._process.stdout.fileno()
         self._output = b""
+        self._altered_by = ""
         self._role = ""  # whose code it is running, if not the target's
         self._seconds = self._deadline = 0.0
         self.job: Job[Any] | None = None  # what it is working on
@@ -119,6 +121,10 @@ class Worker:
         """The end of what it wrote during its last job."""
         before_stack = _STACK.split(self._output.decode(errors="replace"))[0]
         return "\n".join(scrub(line)[:200] for line in before_stack.strip().splitlines()[-PRINTED_LINES:])
+
+    def suits(self, job: Job[Any]) -> bool:
+        """One program's patches and settings must not reach another."""
+        return not self._altered_by or job.about is None or self._altered_by in job.about.programs
 
     def send(self, job: Job[Any], liger_folders: dict[str, str | None], seconds: float) -> None:
         self.job, self._output, self._role = job, b"", ""
@@ -141,7 +147,7 @@ class Worker:
                 return None
         except (EOFError, ConnectionError):
             reply = self._lost(WorkerLost(self._cause_of_death()))
-        self.job = None
+        self.job, self._altered_by = None, reply.altered_by
         if reply.spoiled:
             self.stop()
         return reply

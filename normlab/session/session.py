@@ -15,7 +15,7 @@ from normlab.core.profile import Habits
 from normlab.core.targets import is_liger
 from normlab.session import limits
 from normlab.session.pool import Pool
-from normlab.session.process import TooSlow, WorkerLost
+from normlab.session.process import REMOVED_SWITCHES, TooSlow, WorkerLost
 from normlab.session.releases import provide_liger
 from normlab.worker.jobs import Answer, Array, CaseJob, Environment, FetchTensors, ImportTarget, Job, Measure
 
@@ -49,12 +49,19 @@ def _is_broken(answer: Any) -> bool:
     return isinstance(answer, Measurement) and not answer.ran and bool(answer.because(Reason.BUG))
 
 
+def _variables() -> dict[str, str]:
+    """Without those that a worker does not inherit, and pytest's name for its current test."""
+    ignored = ("PYTEST_CURRENT_TEST", "TORCHINDUCTOR_CACHE_DIR", *REMOVED_SWITCHES)
+    return {name: value for name, value in os.environ.items() if name not in ignored}
+
+
 class Session:
     def __init__(self, python: str = sys.executable) -> None:
         self.python = python
         self.liger_versions: dict[str, str] = {}
         self._pool = Pool(python, inherit_path=python == sys.executable)
         self._timeout = DEFAULT_TIMEOUT
+        self._variables = _variables()
         self._input_files: dict[str, tuple[int, int]] = {}
         self._answers: dict[CaseJob[Any], Any] = {}
         self._lost_after: dict[CaseJob[Any], float] = {}  # the time limits of jobs whose worker was lost
@@ -96,13 +103,15 @@ class Session:
         return self.environment["device"] != "cpu"
 
     def notice_changes(self, cases: Iterable[Case]) -> None:
-        """Forgets every answer if any code or input file has been edited."""
+        """Forgets every answer if any code, input file or environment variable has been edited."""
         cases = list(cases)
         statuses = {case.input.file: os.stat(case.input.file) for case in cases if case.input.file}
         files = {file: (status.st_mtime_ns, status.st_size) for file, status in statuses.items()}
         is_edited = any(self._input_files.get(file, state) != state for file, state in files.items())
         self._input_files |= files
-        if self._pool.files.forget_if_edited() or is_edited:
+        variables = _variables()
+        if self._pool.files.forget_if_edited() or is_edited or variables != self._variables:
+            self._variables = variables
             self.close()
             self._answers = {}
         # A module that could not be imported may be there by now.
@@ -124,7 +133,7 @@ class Session:
                 raise UsageError(f"shape {shape_text(case.shape)} does not fit: {reason}")
 
     def _seconds_for(self, job: Job[Any]) -> float:
-        case = getattr(getattr(job, "measure", job), "case", None)
+        case = job.about
         return (
             limits.seconds_for(case, self._timeout, self.has_gpu)
             if case
@@ -141,6 +150,19 @@ class Session:
         if job not in self._answers:
             self._answers[job] = self.ask(job)
         return self._answers[job]
+
+    def ahead(self, jobs: list[CaseJob[Any]]) -> None:
+        """Has several workers do them, in this order, so that they are remembered when they are asked for."""
+        runnable = [job for job in jobs if not limits.cannot_run(job.case, self.environment)]
+        due: dict[Job[Any], float] = {
+            job: self._seconds_for(job) for job in runnable if job not in self._answers
+        }
+        with closing(self._pool.run(due, together=True)) as replies:  # type: ignore[type-var]
+            for job, reply, printed in replies:
+                if isinstance(job, Measure):
+                    self._remember(job, reply.answer, reply.error, printed)
+                elif isinstance(job, CaseJob) and not reply.error:
+                    self._answers[job] = reply.answer
 
     def measure_job(self, case: Case) -> Measure:
         twin = _plain_twin(case)

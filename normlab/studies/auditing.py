@@ -1,171 +1,133 @@
-"""`audit`: did compiling change a model, and where?"""
+"""`audit`: did compiling, or a change of kernels, change a model, and where?"""
 
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from normlab.core.cases import MODEL, NO_DROPOUT, PLAIN_ATTENTION, Case
-from normlab.core.errors import JobFailed, UsageError
-from normlab.core.measurement import Measurement, Role
+from normlab.core.cases import MODEL, Case
+from normlab.core.errors import JobFailed, NotApplicable, UsageError
+from normlab.core.finding import Finding, listed
+from normlab.core.measurement import FAULTY, Role
 from normlab.core.modes import MODES
 from normlab.core.profile import Outline
-from normlab.engine.compiled import pairs_of
+from normlab.core.variety import AXES
+from normlab.engine.model import ModelSearch
 from normlab.params.parameters import parse
-from normlab.report import overwriting, raising
+from normlab.report import audit as words
 from normlab.report.audit_script import with_script
 from normlab.report.findings import with_allowed
 from normlab.report.progress import steps
 from normlab.report.results import Results
 from normlab.session.session import Session, shared_session
+from normlab.studies.checking import check
+from normlab.studies.fidelity import refuse_another_program
 from normlab.studies.judging import environment
-from normlab.studies.model.auditing import Audit, rounding_note
 from normlab.worker.jobs import DescribeModel, MeasureParts
 
 AUDIT_MODES = ("compiled", "replay")
 AUDIT_TIMEOUT = 1800.0
-SAME_PROGRAM = "Replay would build the same program here as mode compiled, so its rows are those of that run."
+MOST_WORKERS = 4  # for training, a second shape, the modules alone, and inference
+ROOM = 0.6  # of the device's memory, for all of them
 
 
-def _ambient_autocast() -> str | None:
-    """The dtype of a `with torch.autocast(...)` around the call."""
+def _as_in_the_caller(case: Case) -> Case:
+    """With the grad mode and the autocast that are around the call."""
     torch = sys.modules.get("torch")
-    for device in ("cuda", "cpu") if torch else ():
-        if torch and torch.is_autocast_enabled(device):
-            return parse("dtype", torch.get_autocast_dtype(device))
-    return None
+    if not torch:
+        return case
+    for device in ("cpu", "cuda"):
+        if torch.is_autocast_enabled(device):
+            case = case.but(autocast=True, dtype=parse("dtype", torch.get_autocast_dtype(device)))
+    return case.but(no_grad=not torch.is_grad_enabled(), inference_mode=torch.is_inference_mode_enabled())
 
 
 def _outline(session: Session, case: Case) -> Outline:
     try:
-        return session.remembered(DescribeModel(case))
+        outline = session.remembered(DescribeModel(case))
     except JobFailed as error:
         raise UsageError(f"the model does not run in eager: {error}") from None
-
-
-def _replay_would_repeat(compiled: Measurement | None, session: Session) -> bool:
-    """Replay changes only how Triton kernels are analysed."""
-    if compiled is None or not compiled.ran:
-        return False
-    return session.environment["fallback"] == "old" or not compiled.evidence.analysed
-
-
-def _with_eagers_masks(case: Case, audit: Audit) -> Measurement:
-    """A compiled model may draw other dropout masks than eager, which is no fault but looks like one."""
-    session = audit.session
-    untouched = session.measure(case)
-    has_evidence = untouched.having("unwritten", "crashed") or any(
-        each.dropped for each in untouched.evidence.analysed
-    )
-    if not audit.outline.is_random or not untouched.faulty or has_evidence:
-        return untouched
-    audit.announce("compiling again, to tell other dropout masks from a fault")
-    plain = session.measure(case.but(steadied=PLAIN_ATTENTION))
-    if plain.ran and not plain.faulty:
-        audit.gaps.append(
-            "Compiled, its fused attention draws other dropout masks, so the math backend stood in."
+    if outline.other_weights:
+        raise UsageError(
+            f"the model and its reference have other weights, as in {listed(outline.other_weights[:2])}; "
+            "give them the same with load_state_dict"
         )
-        return plain
-    steady = session.measure(case.but(steadied=NO_DROPOUT))
-    if not steady.ran or steady.faulty:
-        return steady if steady.ran else untouched
-    why = (
-        "it differs from eager with dropout and is right without, which other masks would "
-        "explain, as would a fault"
-    )
-    return Measurement.without_result(case, "skipped", why)
+    return outline
 
 
-def _measure_modes(case: Case, modes: tuple[str, ...], audit: Audit) -> list[Measurement]:
-    measured: dict[str, Measurement] = {}
-    for mode in sorted(modes, key=lambda mode: mode == "replay"):
-        audit.announce(f"compiling the model in mode {mode}")
-        if mode == "replay" and _replay_would_repeat(measured.get("compiled"), audit.session):
-            measured[mode] = replace(measured["compiled"], case=measured["compiled"].case.but(mode=mode))
-            audit.gaps.append(SAME_PROGRAM)
-        else:
-            measured[mode] = _with_eagers_masks(case.but(mode=mode), audit)
-    return list(measured.values())
-
-
-def _explain(compiled: list[Measurement], audit: Audit) -> None:
-    session = audit.session
-    own = [each for each in compiled if each.case.mode != "replay" or SAME_PROGRAM not in audit.gaps]
-    for measurement in own:
-        # A launch that one mode keeps, at the cost of a weight, is dropped in another. Both are told.
-        drops = any(launch.dropped for launch in measurement.evidence.analysed)
-        told = [each for each in audit.findings if not (drops and each.kind == overwriting.KIND.name)]
-        known = tuple(dict.fromkeys(path for each in told if each.workaround for path in each.modules))
-        if known and audit.is_spoiled(measurement):  # what another mode has shown may be all there is
-            measurement = session.measure(measurement.case.but(excluded=known))
-        if audit.is_spoiled(measurement) and not any(each.module == "" for each in told):
-            audit.explain_compiled(measurement)
-    audit.add_failed_analyses(pairs_of(session.measure, own))
-    audit.findings += raising.compile_errors(own)
-    audit.findings += [note for each in own if not audit.is_spoiled(each) for note in rounding_note(each)][:1]
+def _handed_to_check(finding: Finding) -> Finding:
+    """The module against the reference's in float64, which can trace a Triton kernel to its line."""
+    with suppress(UsageError, NotApplicable):
+        checked = check(finding, modes="eager", vary="none")
+        for own in checked.faults:
+            if own.kind != "unexplained" and shared_session().measure(own.case).faulty:
+                summary = f"{finding.summary} A check of that module finds {own.kind}."
+                return replace(
+                    finding, summary=summary, lines=own.lines, location=own.location or finding.location
+                )
+    return finding
 
 
 def audit(
     model: Any,
     example: Any = None,
-    modes: Any = AUDIT_MODES,
+    modes: Any = None,
     *,
+    reference: Any = None,
     backward: bool = True,
+    vary: Any = AXES,
     allow: Any = (),
     strict: bool = True,
     seed: int = 42,
     timeout: float = AUDIT_TIMEOUT,
 ) -> Results:
-    """Judges a model, compiled, against its own eager run and a wider copy, and names the module at fault.
+    """Judges a model, compiled, against its own eager run, and names the module at fault.
 
-    `model` is a module or any callable. Without `example`, it is a function of the device that returns both.
+    `model` is a module or any callable, such as a training step. Without `example`, it is a function of the
+    device that returns both. With a `reference`, it is judged against that model, and by default in eager.
     """
-    session, allowed, autocast = shared_session(), parse("allow", allow), _ambient_autocast()
-    modes = tuple(mode for mode in parse("modes", modes) if MODES[mode].options is not None)
-    case = Case(parse("model", model) or "", dtype=autocast or "other", shape=(1,), op=MODEL)
-    case = case.but(example=parse("example", example), autocast=bool(autocast))
+    session, allowed, axes = shared_session(), parse("allow", allow), parse("vary", vary)
+    modes = parse("modes", modes) if modes is not None else AUDIT_MODES * (reference is None)
+    modes = tuple(mode for mode in modes if MODES[mode].options is not None)
+    case = _as_in_the_caller(Case(parse("model", model) or "", dtype="other", shape=(1,), op=MODEL))
+    case = case.but(example=parse("example", example), baseline=parse("reference", reference))
     case = case.but(seed=parse("seed", seed), backward=parse("backward", backward))
     if not case.target:
         raise UsageError("name a model to audit")
     with session.time_limit(parse("timeout", timeout)), steps("audit") as announce:
         session.notice_changes([case])
-        announce("running the model in eager, and a wider copy")
-        outline = _outline(session, case)
-        case = case.but(dtype=autocast or outline.dtype, shape=outline.shape)
-        found = Audit(session, outline, announce)
-        measurements = [session.measure(case)]
-        if not measurements[0].ran:
-            raise UsageError(f"the model does not run in eager: {measurements[0].first.detail}")
-        if measurements[0].faulty:
-            found.explain_eager(measurements[0])
-            why = "the model is wrong in eager already"
-            measurements += [
-                Measurement.without_result(case.but(mode=mode), "skipped", why) for mode in modes
-            ]
-        else:
-            measurements += _measure_modes(case, modes, found)
-            _explain(measurements[1:], found)
-        findings = [
-            with_script(each, session) if each.severity == "fault" else each for each in found.findings
+        with session.workers(MOST_WORKERS if modes else 2):
+            session.expect_many_cases()
+            session.import_ahead(case)
+        announce("running the model in eager")
+        outline, gaps = _outline(session, case), []
+        for role, live in {"model": model, "reference": reference}.items():
+            gaps += refuse_another_program(session, case, live, example, role)
+        case = case.but(dtype=case.dtype if case.usage.autocast else outline.dtype, shape=outline.shape)
+        search = ModelSearch(session, case, outline, announce)
+        room = int(ROOM * session.environment["memory_bytes"] / (outline.bytes_needed or 1))
+        with session.workers(max(1, min(MOST_WORKERS, room))):
+            search.run(modes, axes)
+        if search.asked[0].first.verdict != "skipped" and not search.asked[0].ran:
+            raise UsageError(f"the model does not run in eager: {search.asked[0].first.detail}")
+        found = [
+            _handed_to_check(each) if each.kind == "differs" and each.module else each
+            for each in words.findings(search)
         ]
-    if outline.device == "cpu" and session.has_gpu:
-        found.gaps.append("The model is on the CPU, so it ran there and not on the GPU.")
-    if case.backward and not measurements[0].gradients:
-        found.gaps.append("Nothing in the model requires a gradient, so none was judged.")
-    if outline.is_random:
-        found.gaps.append(
-            "The model draws random numbers, so it was compiled with Inductor's fallback_random."
-        )
-    found.gaps.append("A fault that eager has as well shows only if it gives NaN or leaves memory unwritten.")
+        found = [with_script(each, session) if each.severity == "fault" else each for each in found]
     return Results(
-        measurements,
-        with_allowed(findings, allowed),
+        [words.with_verdicts_of_parts(each, search) for each in search.asked],
+        with_allowed(found, allowed),
         environment(),
+        search.probes,
         call=outline.call,
         allowed=allowed,
         strict=parse("strict", strict),
-        further_gaps=found.gaps,
+        tried=words.tried(search),
+        scope=words.scope(search),
+        further_gaps=words.gaps(search, session.has_gpu) + gaps,
     )
 
 
@@ -189,26 +151,18 @@ def layer_errors(results: Results, timeout: float = AUDIT_TIMEOUT) -> pd.DataFra
         layers = _layers(_outline(session, cases[0]))
         for case in cases:
             announce(f"each layer in mode {case.mode}")
-            for part in session.remembered(MeasureParts(case, layers)):
+            for part in session.remembered(MeasureParts(case, layers, with_figures=True)):
                 for direction, is_backward in (("forward", False), ("backward", True)):
                     own = [
                         each for each in part.tensors.values() if (each.role == Role.GRADIENT) == is_backward
                     ]
-                    errors = [
-                        (each.error_rms or 0) / each.true_rms
-                        for each in own
-                        if each.true_rms and each.error_ratio is not None
-                    ]
-                    if errors:
-                        row = {
-                            "layer": part.case.part,
-                            "depth": layers.index(part.case.part or ""),
-                            "mode": case.mode,
-                        }
-                        is_faulty = any(each.verdict != "ok" for each in own)
-                        rows.append(
-                            row | {"pass": direction, "relative_error": max(errors), "faulty": is_faulty}
+                    sized = [each for each in own if each.true_rms and not each.is_zero]
+                    if errors := [(each.error_rms or 0) / (each.true_rms or 1) for each in sized]:
+                        depth, is_faulty = (
+                            layers.index(part.case.part or ""),
+                            any(each.verdict in FAULTY for each in own),
                         )
+                        rows.append((part.case.part, depth, case.mode, direction, max(errors), is_faulty))
     errors_by_layer = pd.DataFrame(
         rows, columns=["layer", "depth", "mode", "pass", "relative_error", "faulty"]
     )

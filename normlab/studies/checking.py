@@ -26,6 +26,7 @@ from normlab.report.progress import progress
 from normlab.report.results import Results
 from normlab.report.script import with_script
 from normlab.session.session import DEFAULT_TIMEOUT, shared_session
+from normlab.studies.fidelity import refuse_another_program
 from normlab.studies.judging import environment, on_layer, within_limit
 from normlab.worker.jobs import Describe, ListExamples, ListLayers
 
@@ -60,8 +61,10 @@ def _on_module(found: Case, modes: Any, dtypes: Any, reference: Any, **settings:
         raise UsageError("only a finding of an audit can be checked; name the target itself")
     settings = {"seed": found.seed, "backward": found.backward} | settings
     plain = cases([found.target], modes, "fp32" if dtypes == AUTO else dtypes, **settings)
-    plain = [case.but(part=found.part or "") for case in plain]
-    return _on_examples(plain, parse("reference", reference) or found.target, found.example, dtypes == AUTO)
+    plain = [case.but(part=found.part or "", baseline=found.baseline) for case in plain]
+    return _on_examples(
+        plain, parse("reference", reference) or found.baseline or found.target, found.example, dtypes == AUTO
+    )
 
 
 def _on_file(
@@ -200,6 +203,8 @@ def check(
         profile = lab.profile_of(lab.given)
         if profile.kernels and not any(lab.one(case.in_eager()).evidence.launches for case in chosen):
             measurements = [_without_a_launch(each, profile.kernels) for each in measurements]
+        if lab.one(lab.given).is_right and not outcome.faults:  # a faulty kernel could harm this process
+            refuse_another_program(session, lab.given, target, example, "target")
         doubted = {each.case for each in outcome.doubted}
         return Results(
             measurements,

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from normlab.core.cases import SIXTEEN_BITS, Case, Recipe
-from normlab.core.cures import CURES
+from normlab.core.cures import cure_named
 from normlab.core.errors import UsageError
 from normlab.core.measurement import Measurement
 from normlab.core.profile import Layer
@@ -102,7 +102,7 @@ def train(chosen: Iterable[Case], steps: int = 40) -> pd.DataFrame:
         {
             "target": case.name,
             "mode": case.mode,
-            "remedy": CURES[case.usage.cure].words if case.usage.cure else "",
+            "remedy": cure_named(case.usage.cure).words if case.usage.cure else "",
             "step": step,
         }
         | figures

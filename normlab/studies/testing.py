@@ -27,7 +27,7 @@ from normlab.report import script_findings
 from normlab.report.kinds import KINDS
 from normlab.report.lines import lines_of, lines_text
 from normlab.subjects.errors import chain
-from normlab.subjects.model.stepping import find_tensors
+from normlab.subjects.nested import find_tensors
 from normlab.worker import memory, watching
 
 SECONDS_FOR_A_KERNEL = 0.5  # on a GPU, in each test

@@ -1,7 +1,7 @@
 """What every op provides. Calling, measuring and the engine know nothing else about one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,6 +47,7 @@ class Op(ABC):
     parameters: tuple[str, ...]  # the operands that a model would own
     written: tuple[str, ...] = ()  # the operands that the reference writes
     returned: tuple[str, ...] = ()  # those of them that it also returns
+    modules: dict[str, torch.nn.Module] = {}  # of a model, by their paths
     products: str = ""  # Reason.TF32 or Reason.FP8, where the reference itself would multiply that way
 
     @property
@@ -76,18 +77,8 @@ class Op(ABC):
         """Every true result, whole and in float64."""
 
     @abstractmethod
-    def earlier(self) -> list["Op"]:
+    def earlier(self) -> Sequence["Op"]:
         """The calls that go through the same function before this one."""
-
-    @abstractmethod
-    def profile(self) -> Profile: ...
-
-    @abstractmethod
-    def source(self) -> Source: ...
-
-    @abstractmethod
-    def limits(self) -> dict[str, float]:
-        """The RMS error that each result may have. It depends on the input alone."""
 
     def roles(self) -> tuple[dict[str, str], dict[str, str], list[str]]:
         """What a Step takes: the names of the gradients, those of the upstream ones, and the parameters."""
@@ -127,3 +118,29 @@ class Op(ABC):
     def gaps(self, results: Tensors) -> list[str]:
         """What the comparison of these results leaves out."""
         return []
+
+    def resizable(self) -> dict[str, list[int]]:
+        """The dimensions of each input that a second shape would change."""
+        inputs = {name: each for name, each in self.operands.items() if name not in self.parameters}
+        return {name: list(range(each.ndim - 1)) for name, each in inputs.items()}
+
+    def as_called(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """What a step calls, once `function` is compiled."""
+        return function
+
+
+class KernelOp(Op):
+    """One that `check` can vary, and write out."""
+
+    @abstractmethod
+    def earlier(self) -> Sequence["KernelOp"]: ...
+
+    @abstractmethod
+    def profile(self) -> Profile: ...
+
+    @abstractmethod
+    def source(self) -> Source: ...
+
+    @abstractmethod
+    def limits(self) -> dict[str, float]:
+        """The RMS error that each result may have. It depends on the input alone."""

@@ -106,7 +106,9 @@ def as_in_a_model(
     """The tensors to pass, and the leaves that their gradients arrive at."""
     passed, leaves = dict(tensors), dict(tensors)
     for name, tensor in tensors.items():
-        if name in parameters:
+        if name in parameters and tensor.requires_grad:  # a model's own, which an optimiser may hold
+            passed[name] = leaves[name] = tensor
+        elif name in parameters:
             passed[name] = leaves[name] = torch.nn.Parameter(tensor, requires_grad=name in trainable)
         elif name in trainable:
             leaves[name] = tensor.detach().requires_grad_()

@@ -9,8 +9,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 
 def source_in(file: Path, *names: str) -> str:
-    """Without annotations, which would need imports of their own."""
-    definitions = {getattr(node, "name", None): node for node in ast.parse(file.read_bytes()).body}
+    """Without annotations, which would need imports of their own. No names stand for every definition."""
+    definitions = {node.name: node for node in ast.parse(file.read_bytes()).body if hasattr(node, "name")}
+    names = names or tuple(definitions)
     for node in (inner for name in names for inner in ast.walk(definitions[name])):
         if isinstance(node, ast.FunctionDef):
             node.returns = None

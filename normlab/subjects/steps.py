@@ -38,11 +38,12 @@ class Step:
         self.results = {name: each.detach().clone() for name, each in self.outputs.items()} | self.results
         sources = [name for name in self.upstream if self.outputs[name].requires_grad]
         if sources and self.leaves:
-            outputs, leaves = [self.outputs[name] for name in sources], list(self.leaves.values())
+            outputs = [self.outputs[name] for name in sources]
             given = [self.tensors[self.upstream[name]] for name in sources]
             given = given if is_last else [each / 2 for each in given]
-            found = torch.autograd.grad(outputs, leaves, given, retain_graph=not is_last, allow_unused=True)
-            self.results |= zip(self.gradients.values(), found, strict=True)
+            torch.autograd.backward(outputs, given, retain_graph=not is_last)  # checkpointing refuses grad()
+            for name, leaf in self.leaves.items():
+                self.results[self.gradients[name]], leaf.grad = leaf.grad, None
         return self
 
 

@@ -5,24 +5,23 @@ from typing import Any
 import torch
 
 from normlab.core import blame
-from normlab.core.cases import Case, LigerCall, Usage
+from normlab.core.cases import Case, LigerCall, Recipe, Usage
 from normlab.core.errors import NotApplicable, UsageError
 from normlab.core.finding import listed
+from normlab.hooks import compiler
 from normlab.hooks.launches import recording
-from normlab.judging.tensors import torch_dtype
+from normlab.params import surroundings
 from normlab.subjects import liger
 from normlab.subjects.errors import error_text, raise_if_host
 from normlab.subjects.example.arguments import Call
 from normlab.subjects.example.op import ExampleOp
 from normlab.subjects.example.subject import Subject
-from normlab.subjects.model.unit import Unit
-from normlab.subjects.model.whole import from_factory, parts_of, whole_model
 from normlab.subjects.norm.binding import bind
 from normlab.subjects.norm.op import NormOp
-from normlab.subjects.op import Op
+from normlab.subjects.op import KernelOp
 from normlab.worker import memory
-from normlab.worker.baseline import Baseline
 from normlab.worker.loading import load, skip_ligers_search_for_devices, use_liger
+from normlab.worker.models import Models
 
 
 class OpBuilder:
@@ -30,13 +29,33 @@ class OpBuilder:
         self.device = device
         self.liger_folders: dict[str, str | None] = {}
         self._last_subject: dict[tuple[Any, ...], Subject] = {}
-        self._last_model: dict[tuple[Any, ...], Unit] = {}
-        self._baselines: dict[str | None, Baseline] = {}  # of that model, and of the latest of its parts
+        self.models = Models(self._load_or_refuse, device)
+        self._altered_by = ""
+
+    @property
+    def altered_by(self) -> str:
+        return self.models.altered_by or self._altered_by
+
+    def adopt(self, case: Case) -> None:
+        """The patches and settings that a live object was given in."""
+        around = case.programs[0]
+        if around and not self._altered_by:
+            self._altered_by = around
+            self.models.adopted = surroundings.Patches.applying(load(around, case.op, None))
+            compiler.configure()
+            surroundings.hold_back_defaults()
 
     def load(self, source: str, case: Case) -> Any:
         torch.manual_seed(0)  # a file may draw an example, or a module's weights, as it is imported
         is_target = source == case.target
-        return load(source, case.op, self.liger_folders.get(source), case.fresh and is_target, is_target)
+        # A library's import may rely on what a patch has since replaced.
+        with self.models.adopted.lifted(), surroundings.users_defaults():
+            loaded = load(
+                source, case.op, self.liger_folders.get(source), case.fresh and is_target, is_target
+            )
+        if surroundings.hold_back_defaults():
+            self.models.altered_by = case.programs[1]
+        return loaded
 
     def _load_or_refuse(self, role: str, source: str, case: Case) -> Any:
         try:
@@ -50,62 +69,23 @@ class OpBuilder:
                 raise NotApplicable(f"the {role} cannot be imported again: {error_text(error)}") from None
             raise UsageError(f"the {role} cannot be imported: {error_text(error)}") from None
 
-    def _made_model(self, case: Case) -> Unit:
-        model = self._load_or_refuse("model", case.target, case)
-        example = self._load_or_refuse("example", case.example, case) if case.example else None
-        autocast = torch_dtype(case.autocast_dtype) if case.usage.autocast else None
-        settings = Unit(
-            model, ([], {}), {}, self.device, case.seed, autocast, case.backward, steadied=case.steadied
-        )
-        torch.manual_seed(case.seed)
-        try:
-            if not case.example:
-                model, example = from_factory(model, self.device)
-            with torch.compiler.set_stance("force_eager"), memory.holding("poison", self.device):
-                return whole_model(model, example, settings)
-        except UsageError:
-            raise
-        except Exception as error:
-            raise_if_host(error)
-            raise UsageError(f"the model does not run in eager: {error_text(error)}") from None
-
-    def model(self, case: Case) -> Unit:
-        key = (
-            case.target,
-            case.example,
-            case.seed,
-            case.backward,
-            case.steadied,
-            case.usage.autocast and case.autocast_dtype,
-        )
-        if key not in self._last_model:
-            self._last_model, self._baselines = {}, {}  # frees the last one first
-            self._last_model[key] = self._made_model(case)
-        return self._last_model[key]
-
-    def _part(self, case: Case) -> Unit:
-        whole = self.model(case)
-        if not case.part:
-            return whole
-        with torch.compiler.set_stance("force_eager"), memory.holding("poison", whole.device):
-            return parts_of(whole, (case.part,))[case.part]
-
-    def baseline(self, case: Case) -> Baseline:
-        self.model(case)
-        if case.part not in self._baselines:
-            self._baselines = {part: each for part, each in self._baselines.items() if part is None}
-            unit = self._part(case)
-            with torch.compiler.set_stance("force_eager"):  # the model may compile parts of itself
-                self._baselines[case.part] = Baseline(unit)
-        return self._baselines[case.part]
-
     def _subject_in_model(self, case: Case) -> Subject:
         """One module with its real inputs. Unless a reference is named, it is its own, in float64."""
-        unit = self._part(case.but(usage=Usage()))
-        reference = unit.function
-        if case.reference and case.reference != case.target:
-            reference = self._load_or_refuse("reference", case.reference, case)
-        return Subject(unit.function, reference, Call(*unit.arguments), case.seed, self.device)
+        of_model = case.but(usage=Usage(), input=Recipe())
+        built, path = self.models.built(of_model), case.part or ""
+        module, arguments, plain = built.function, built.arguments, built.reference or built
+        reference = (
+            plain.holdings.modules[self.models.counterpart(of_model, path)] if path else plain.function
+        )
+        if path:
+            module, arguments = (
+                built.holdings.modules[path],
+                self.models.calls(of_model, (path,))[1][path]["arguments"],
+            )
+        built.holdings.reset()
+        if case.reference not in (case.target, case.baseline):
+            reference = self._load_or_refuse("reference", case.reference or "", case)
+        return Subject(module, reference, Call(*arguments), case.seed, self.device)
 
     def _subject_in_liger(self, case: Case, call: LigerCall) -> Subject:
         use_liger(self.liger_folders.get(case.target))
@@ -125,7 +105,8 @@ class OpBuilder:
             return self._last_subject[key]
         if case.fresh or key not in self._last_subject:
             code = [self._load_or_refuse(role, source, case) for role, source in case.sources.items()]
-            with memory.holding("nan", self.device):  # so that an empty buffer can't hold the answer by luck
+            # Over NaN, so that an empty buffer can't hold the answer by luck.
+            with memory.holding("nan", self.device), surroundings.users_defaults():
                 self._last_subject = {key: Subject(code[0], code[1], code[2], case.seed, self.device)}
         return self._last_subject[key]
 
@@ -134,7 +115,7 @@ class OpBuilder:
             raise UsageError("only a norm can be trained or timed")
         return NormOp(bind(self.load(case.target, case), case, self.device), case, self.device)
 
-    def op(self, case: Case) -> Op:
+    def op(self, case: Case) -> KernelOp:
         if not case.reference:
             return self.norm(case)
         subject = self.subject(case)

@@ -15,6 +15,7 @@ from normlab.hooks import compiler
 from normlab.hooks.launches import Launches, recording
 from normlab.judging.precision import autocasting
 from normlab.judging.tensors import same_bits, torch_dtype
+from normlab.params.surroundings import users_defaults
 from normlab.subjects.op import Malformed, Op, Tensors
 from normlab.subjects.steps import Step, sequence_for
 from normlab.worker import memory
@@ -47,13 +48,13 @@ class WatchedStep(Step):
     def __init__(
         self, function: Callable[..., Any], op: Op, launched: list[str], tensors: Tensors, sharing: Any = None
     ) -> None:
-        super().__init__(function, *op.roles(), tensors, sharing)
+        super().__init__(op.as_called(function), *op.roles(), tensors, sharing)
         self._op, self._launched = op, launched
         self.absent: dict[str, Comparison] = {}
         _recent_operands.extend(self.tensors[name] for name in op.operands if tensors[name].numel() <= SMALL)
         if op.case.usage.sequence == SECOND_SHAPE:
-            for name in op.operands.keys() - set(op.parameters):
-                compiler.mark_leading_sizes_dynamic(self.tensors[name])
+            for name, dimensions in op.resizable().items():
+                compiler.mark_dynamic(self.tensors[name], dimensions)
 
     def forward(self) -> Self:
         op, case, before = self._op, self._op.case, len(self._launched)
@@ -124,6 +125,7 @@ def call_once(
         if record:
             call.launches = stack.enter_context(recording())
         stack.enter_context(memory.holding(content, op.device))
+        stack.enter_context(users_defaults())
         stack.enter_context(torch.set_grad_enabled(op.case.with_gradients))
         try:
             new = partial(WatchedStep, function, op, call.launches.names)

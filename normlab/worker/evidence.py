@@ -15,6 +15,7 @@ def gather(launches: Launches, compilation: Compilation, compiled: bool) -> Evid
     return Evidence(
         forward_launches=tuple(dict.fromkeys(map(own, launches.forward))),
         backward_launches=tuple(dict.fromkeys(map(own, launches.backward))),
+        direct_launches=tuple(launches.direct),
         lowered=tuple(dict.fromkeys(compilation.analyses.lowered)),
         analysis_failures=tuple(dict.fromkeys(launch.failure for launch in analysed if launch.failure)),
         analysed=analysed,

@@ -14,20 +14,23 @@ from normlab.core.cases import MODEL, Case, LigerCall
 from normlab.core.errors import NotApplicable, UsageError
 from normlab.core.host import host_memory_bytes, processor
 from normlab.core.measurement import Measurement, Reason
-from normlab.core.profile import Layer, Outline, Profile, ScriptParts
+from normlab.core.profile import Glimpse, Layer, Outline, Profile, ScriptParts
 from normlab.core.tracing import Event
 from normlab.core.variety import Space
 from normlab.emulation import driver
 from normlab.hooks import analysis, compiler
 from normlab.judging.tensors import pieces, spacing
+from normlab.params.surroundings import users_defaults
 from normlab.subjects import liger
+from normlab.subjects.callables import as_function
 from normlab.subjects.norm.input_files import describe_layers
 from normlab.subjects.norm.variant import Variant
 from normlab.subjects.norm.varied import closest_variant
 from normlab.subjects.op import Op, Tensors
-from normlab.worker import auditing, benchmark, jobs, locating, measuring, outlining, scripting, training
+from normlab.worker import auditing, benchmark, jobs, locating, measuring, scripting, training
 from normlab.worker.building import OpBuilder
 from normlab.worker.failures import failure
+from normlab.worker.glimpsing import glimpse
 
 KEPT_ELEMENTS = 2**23  # over all the cases whose tensors are kept for a closer look
 
@@ -90,9 +93,7 @@ class Handlers:
     def _measure(self, job: jobs.Measure) -> Measurement:
         try:
             if job.case.op == MODEL:
-                return auditing.measure(
-                    job.case, self.builder.model(job.case), self.builder.baseline(job.case)
-                )
+                return auditing.measure(self.builder.models, job.case)
             return self._run(job)[0]
         except NotApplicable as error:
             return Measurement.without_result(job.case, "skipped", str(error), Reason.NOT_APPLICABLE)
@@ -107,16 +108,36 @@ class Handlers:
 
     @handle.register
     def _describe_model(self, job: jobs.DescribeModel) -> Outline:
-        with torch.compiler.set_stance("force_eager"):
-            return outlining.outline(self.builder.model(job.case))
+        return auditing.outline(self.builder.models, job.case)
+
+    @handle.register
+    def _resize(self, job: jobs.Resize) -> Case | None:
+        return auditing.second_shape(self.builder.models, job.case)
 
     @handle.register
     def _measure_parts(self, job: jobs.MeasureParts) -> list[Measurement]:
-        return auditing.measure_parts(job.case, self.builder.model(job.case), job.paths)
+        return auditing.measure_parts(self.builder.models, job.case, job.paths, job.with_figures)
+
+    @handle.register
+    def _take_glimpse(self, job: jobs.TakeGlimpse) -> Glimpse:
+        if job.case.op != MODEL:
+            subject = self.builder.subject(job.case)
+            example = subject.examples[0]
+            if any(each.device.type != self.device for each in (example.tensors | subject.state).values()):
+                raise NotApplicable("its example is on the CPU, and was moved")
+            with users_defaults():
+                return glimpse(as_function(subject.target), example.arguments(example.tensors), job.case)
+        built = self.builder.models.built(job.case)
+        built = built.reference if built.reference and job.role == "reference" else built
+        if built.is_cast:
+            raise NotApplicable("it was cast to the model's dtypes")
+        built.holdings.reset()
+        with users_defaults():
+            return glimpse(built.function, built.arguments, job.case, built.holdings)
 
     @handle.register
     def _import_target(self, job: jobs.ImportTarget) -> None:
-        self.builder.load(job.case.target, job.case)
+        self.builder.load(job.case.baseline or job.case.target, job.case)  # a baseline must come first
 
     @handle.register
     def _list_examples(self, job: jobs.ListExamples) -> list[Case]:

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from normlab.core.cases import Case, LigerCall
 from normlab.core.measurement import Measurement
-from normlab.core.profile import Habits, Layer, Outline, Profile, ScriptParts
+from normlab.core.profile import Glimpse, Habits, Layer, Outline, Profile, ScriptParts
 from normlab.core.tracing import Event
 from normlab.core.variety import Space
 from normlab.subjects.norm.variant import Variant
@@ -15,7 +15,9 @@ Answer = TypeVar("Answer")
 
 @dataclass(frozen=True)
 class Job(Generic[Answer]):
-    pass
+    @property
+    def about(self) -> Case | None:
+        return getattr(getattr(self, "measure", self), "case", None)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Reply:
     answer: Any = None
     error: Exception | None = None  # a UsageError or a JobFailed
     spoiled: bool = False  # the worker can't be used again
+    altered_by: str = ""  # the program whose patches or settings it holds, as `Case.programs` names them
 
 
 @dataclass(frozen=True)
@@ -146,3 +149,13 @@ class MeasureParts(CaseJob[list[Measurement]]):
     """Each of these modules of a model, alone."""
 
     paths: tuple[str, ...]
+    with_figures: bool = False  # even for a result that has eager's very bits
+
+
+class Resize(CaseJob[Case | None]):
+    """A model's case with a second batch shape, if it takes one."""
+
+
+@dataclass(frozen=True)
+class TakeGlimpse(CaseJob[Glimpse]):
+    role: str

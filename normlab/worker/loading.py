@@ -97,7 +97,7 @@ def _starting_point(place: str, is_live: bool) -> tuple[dict[str, str], list[str
     """The packages that it brings, which hide any that are installed, and the folders to search first."""
     if is_live:
         needs = json.loads(Path(place, "imports.json").read_text())
-        return dict.fromkeys(needs["packages"], place), needs["path"]
+        return needs["homes"], needs["path"]
     if not place.endswith(".py"):
         return {}, []
     root = package_root(Path(place))

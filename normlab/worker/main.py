@@ -40,6 +40,8 @@ def serve(descriptor: int, parent: int) -> None:
 
     def answer(job: Job[Any]) -> Any:
         try:
+            if job.about:
+                handlers.builder.adopt(job.about)
             return handlers.handle(job)
         except UsageError:
             raise
@@ -57,7 +59,7 @@ def serve(descriptor: int, parent: int) -> None:
         except (UsageError, JobFailed) as error:
             reply = Reply(error=error)
         sys.stdout.flush()
-        connection.send(replace(reply, spoiled=handlers.is_spoiled()))
+        connection.send(replace(reply, spoiled=handlers.is_spoiled(), altered_by=handlers.builder.altered_by))
 
 
 if __name__ == "__main__":

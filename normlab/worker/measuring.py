@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
+from normlab.core.cases import MODEL
 from normlab.core.errors import CannotEmulate, NotApplicable
 from normlab.core.evidence import Evidence
 from normlab.core.finding import listed
 from normlab.core.measurement import Comparison, Measurement, Reason, Role
 from normlab.core.profile import Habits
 from normlab.emulation.interpreter import grid_sizes
+from normlab.hooks.compiler import Compilation
 from normlab.hooks.launching import Launch, Proceed, around
 from normlab.judging.tensors import as_numbers, checksum, same_bits
 from normlab.subjects.op import Op, Tensors
@@ -57,10 +59,10 @@ def _compared(op: Op, done: Run, products: str) -> dict[str, Comparison]:
         return {name: replace(each, checksum=checksum(call.results[name])) for name, each in compared.items()}
 
     tensors = of_call(done.shown) | done.shown.absent
-    checksums = {name: tensors[name].checksum for name in done.shown.results}
+    checksums = {name: tensors[name].checksum for name in done.shown.results if name in tensors}
     for other in done.over_nan:
         if other is not done.shown and checksums != {
-            name: checksum(each) for name, each in other.results.items()
+            name: checksum(each) for name, each in other.results.items() if name in tensors
         }:
             for name, comparison in (of_call(other) | other.absent).items():
                 is_unwritten = name in tensors and done.follows_poison(name)
@@ -95,7 +97,9 @@ def _has_raised(done: Run) -> bool:
     return any(each.verdict == "raised" for each in done.shown.absent.values())
 
 
-def _run_as_in_a_model(op: Op, habits: Habits | None) -> Run:
+def _run_as_in_a_model(op: Op, habits: Habits | None, compilation: Compilation | None) -> Run:
+    if op.case.op == MODEL:
+        return run(op, compilation=compilation)
     written_over = tuple(name for name in habits.overwritten if name in op.operands) if habits else ()
     alone = run(op)
     # After a failed analysis, torch takes the kernel to write over every argument.
@@ -143,7 +147,7 @@ def _refuse_other_structure(tensors: dict[str, Comparison]) -> None:
         raise NotApplicable(f"the target's {name} does not have the form of the reference's: {first.detail}")
 
 
-def marked_uncompiled(tensors: dict[str, Comparison], evidence: Evidence) -> dict[str, Comparison]:
+def _marked_uncompiled(tensors: dict[str, Comparison], evidence: Evidence) -> dict[str, Comparison]:
     """A right result says nothing of the compiler if Dynamo captured no graph."""
     if evidence.graphs:
         return tensors
@@ -156,15 +160,21 @@ def marked_uncompiled(tensors: dict[str, Comparison], evidence: Evidence) -> dic
     }
 
 
-def measure(op: Op, habits: Habits | None = None) -> tuple[Measurement, Tensors]:
+def measure(
+    op: Op, habits: Habits | None = None, compilation: Compilation | None = None
+) -> tuple[Measurement, Tensors]:
     """Also gives the results of the call that ran over `case.memory`."""
     case = op.case
     lacks_backward = case.with_gradients and habits is not None and habits.has_backward is False
     if lacks_backward and case.mode != "eager":  # asking the compiler for one would fail the forward too
         op.case = case.but(no_grad=True)
-    is_long = bool(case.input.sizes) and case.elements > MOST_PROGRAMS and not torch.cuda.is_available()
+    is_long = (
+        bool(case.input.sizes and case.reference)
+        and case.elements > MOST_PROGRAMS
+        and not torch.cuda.is_available()
+    )
     with around(_unless_too_long) if is_long and case.mode == "eager" else nullcontext():
-        done = _run_as_in_a_model(op, habits)
+        done = _run_as_in_a_model(op, habits, compilation)
     evidence = done.evidence
     tensors = _compared(op, done, evidence.products or (habits.products if habits else ""))
     if case.reference and habits is None:
@@ -176,7 +186,7 @@ def measure(op: Op, habits: Habits | None = None) -> tuple[Measurement, Tensors]
     left_alone = _left_alone(op, done.shown, habits)
     tensors = {name: each for name, each in tensors.items() if name not in left_alone}
     if case.mode != "eager":
-        tensors = marked_uncompiled(tensors, evidence)
+        tensors = _marked_uncompiled(tensors, evidence)
     gaps = (*evidence.gaps, *_gaps(op, done, left_alone))
     evidence = replace(evidence, left_alone=left_alone, gaps=gaps)
     return Measurement(case, _in_order(op, tensors), evidence), done.shown.results

@@ -15,9 +15,11 @@ from normlab.core.tracing import What
 from normlab.emulation import host_tensors
 from normlab.emulation.checking import Trace, tracing
 from normlab.hooks import autotuning, precision
-from normlab.hooks.compiler import compiling, with_caches_of_its_own
+from normlab.hooks.compiler import Compilation, compiling, with_caches_of_its_own
 from normlab.hooks.curing import curing
 from normlab.hooks.launching import around
+from normlab.hooks.modules import noting_uncompiled
+from normlab.hooks.windows import only_compiling
 from normlab.judging.tensors import count_poisoned, is_poison, pieces
 from normlab.subjects.neighbours import between_layers, with_layers
 from normlab.subjects.op import Op
@@ -37,8 +39,11 @@ class Run:
         return count_poisoned(present[0], present[1:]) if len(present) == len(tensors) else 0
 
 
-def run(op: Op, embedded: bool = False) -> Run:
-    """With `embedded`, the op lies between two other layers, whether or not its case asks for that."""
+def run(op: Op, embedded: bool = False, compilation: Compilation | None = None) -> Run:
+    """With `embedded`, the op lies between two other layers, whether or not its case asks for that.
+
+    With a `compilation`, its function is compiled already.
+    """
     embedded = embedded or op.case.usage.sequence == IN_A_MODEL
     case, compiled = op.case, op.case.mode != "eager"
     content: str | torch.Tensor = case.memory
@@ -59,7 +64,11 @@ def run(op: Op, embedded: bool = False) -> Run:
         trace = (
             stack.enter_context(tracing(Trace(is_detailed=True))) if case.usage.bounds_checked else Trace()
         )
-        function, compilation = stack.enter_context(compiling(function, case.mode, **options))
+        operators = stack.enter_context(only_compiling(case.window)) if case.window else []
+        if compilation is None:
+            function, compilation = stack.enter_context(
+                compiling(function, case.mode, case.usage.own_compile, **options)
+            )
         function = with_layers(function, bool(op.written)) if embedded else function
         # A fresh eager case is the control for state that earlier calls leave behind.
         for earlier in op.earlier() if compiled or case.usage.sequence or not case.fresh else ():
@@ -69,18 +78,20 @@ def run(op: Op, embedded: bool = False) -> Run:
 
         # Launches are recorded in one call only, since a target's fastest path may step aside for that.
         with ExitStack() as watching:
-            is_watched = case.reference and not compiled
+            is_watched = (case.reference or case.baseline) and not compiled
             products = watching.enter_context(precision.watching_products()) if is_watched else set()
             if op.device == "cpu" and not compiled:
                 watching.enter_context(host_tensors.following())
             first = recorded = call("nan", record=not compiled)
         tensors = first.results | first.extras
         has_poison = any(is_poison(piece).any() for tensor in tensors.values() for piece in pieces(tensor))
-        done = Run(first, [first], Evidence())
+        done, uncompiled = Run(first, [first], Evidence()), set[str]()
         if first.results and (case.repeat or compiled or has_poison or case.memory != "poison"):
-            done.shown = call(content, record=compiled)
+            with noting_uncompiled(op.modules if compiled and not case.part else {}) as uncompiled:
+                done.shown = call(content, record=compiled)
             recorded = done.shown if compiled else first
-        if case.mode in CUDA_GRAPH_MODES or (has_poison and any(map(done.follows_poison, tensors))):
+        may_use_graphs = case.mode in CUDA_GRAPH_MODES or (case.usage.own_compile and op.device == "cuda")
+        if may_use_graphs or (has_poison and any(map(done.follows_poison, tensors))):
             done.over_nan.append(call("nan"))
         done.evidence = replace(
             gather(recorded.launches, compilation, compiled),
@@ -88,6 +99,8 @@ def run(op: Op, embedded: bool = False) -> Run:
                 dict.fromkeys(name for each in (*done.over_nan, done.shown) for name in each.overwritten)
             ),
             embedded=embedded,
+            uncompiled_modules=tuple(uncompiled),
+            operators=tuple(operators),
             configs=tuple((kernel, *taken) for kernel, taken in configs.items()),
             products=min({*products, op.products} - {""}, default=""),
             events=tuple(

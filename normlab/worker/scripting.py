@@ -1,6 +1,7 @@
 """The worker's share of a reproducer: the op's call as Python, and its tensors as files."""
 
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from normlab.core.cases import OVERLAPPING, UPDATED
 from normlab.core.profile import ScriptParts
 from normlab.judging.precision import autocasting
 from normlab.subjects import neighbours, operands, steps
-from normlab.subjects.op import Op, Tensors
+from normlab.subjects.op import KernelOp, Tensors
 from normlab.subjects.source import source_of
 from normlab.worker.jobs import WriteScript
 
@@ -20,7 +21,7 @@ def _saved(tensors: Tensors) -> bytes:
     return stream.getvalue()
 
 
-def _files(ops: list[Op], earlier: list[Op], checked: tuple[str, ...]) -> dict[str, bytes]:
+def _files(ops: list[KernelOp], earlier: Sequence[KernelOp], checked: tuple[str, ...]) -> dict[str, bytes]:
     files = {f"earlier {number}": op.inputs() for number, op in enumerate(earlier)}
     if ops[0].case.usage.sequence in (OVERLAPPING, UPDATED):
         files["others"] = ops[0].inputs(disturbing=True)
@@ -31,7 +32,7 @@ def _files(ops: list[Op], earlier: list[Op], checked: tuple[str, ...]) -> dict[s
     return {name: _saved(tensors) for name, tensors in files.items()}
 
 
-def script_parts(ops: list[Op], job: WriteScript) -> ScriptParts:
+def script_parts(ops: list[KernelOp], job: WriteScript) -> ScriptParts:
     """The ops differ only in their seeds."""
     op, usage = ops[0], job.case.usage
     source, earlier = op.source(), op.earlier()

@@ -181,16 +181,21 @@ def _transformer(name, device, dtype):
         "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=64, n_layer=2, n_head=4, vocab_size=200)),
         "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(**sizes, vocab_size=200)),
         "vit": lambda: hf.ViTForImageClassification(hf.ViTConfig(**sizes, image_size=32, patch_size=8)),
+        "resnet": lambda: hf.ResNetForImageClassification(
+            hf.ResNetConfig(
+                embedding_size=16, hidden_sizes=[16, 32, 64], depths=[2, 1, 1], layer_type="basic"
+            )
+        ),
     }
     model = made[name]().to(device, dtype).train()
-    if name == "vit":
+    if name in ("vit", "resnet"):
         pixels = torch.randn(4, 3, 32, 32, device=device, dtype=dtype)
         return model, {"pixel_values": pixels, "labels": torch.randint(2, (4,), device=device)}
     tokens = torch.randint(200, (8, 128) if device.type == "cuda" else (2, 32), device=device)
     return model, {"input_ids": tokens, "labels": tokens}
 
 
-for _name in ("llama", "mixtral", "gpt2", "bert", "vit"):
+for _name in ("llama", "mixtral", "gpt2", "bert", "vit", "resnet"):
     for _short, _dtype in {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}.items():
         globals()[f"{_name}_{_short}"] = lambda device, name=_name, dtype=_dtype: _transformer(
             name, device, dtype
@@ -264,3 +269,118 @@ def other_backward_in_fp64(device):
     model, example = long_sum(device)
     model.fp64_bias = 0.01
     return model, example
+
+
+class _Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, forward, backward):
+        ctx.backward = backward
+        return x * forward
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * ctx.backward, None, None
+
+
+class Slightly(nn.Module):
+    """Compiled, its module's output or gradient is off by a few percent."""
+
+    def __init__(self, module, forward=1.0, backward=1.0):
+        super().__init__()
+        self.module, self.factors = module, (forward, backward)
+
+    def forward(self, x):
+        y = self.module(x)
+        return _Scaled.apply(y, *self.factors) if torch.compiler.is_compiling() else y
+
+
+class Routed(nn.Module):
+    """Two of eight experts take each token. Compiled, their gradient may be scaled."""
+
+    def __init__(self, forward=1.0, backward=1.0):
+        super().__init__()
+        self.router, self.factors = nn.Linear(WIDTH, 8), (forward, backward)
+        self.experts = nn.Parameter(torch.randn(8, WIDTH, WIDTH) / WIDTH**0.5)
+
+    def forward(self, x):
+        hidden = nn.functional.layer_norm(x, (WIDTH,))
+        shares, chosen = self.router(hidden).topk(2)
+        is_scaled = torch.compiler.is_compiling()
+        experts = _Scaled.apply(self.experts, *self.factors) if is_scaled else self.experts
+        return x + torch.einsum("tw,tkwv,tk->tv", hidden, experts[chosen], shares.softmax(-1))
+
+
+def _routed(**factors):
+    def build(device):
+        model = nn.Sequential(*(Routed(**factors if at == 3 else {}) for at in range(6)))
+        return model.to(device, torch.bfloat16), (torch.randn(192, WIDTH).to(device, torch.bfloat16),)
+
+    return build
+
+
+routed, routed_forward, routed_backward = _routed(), _routed(forward=1.05), _routed(backward=1.05)
+
+
+def _slightly_wrong(name, is_frozen=False, **factors):
+    def build(device):
+        model, batch = _transformer(name, device, torch.bfloat16)
+        layer = model.model.layers[1]
+        layer.mlp = Slightly(layer.mlp, **factors).requires_grad_(not is_frozen)
+        return model, batch
+
+    return build
+
+
+llama_forward, llama_backward = (
+    _slightly_wrong("llama", forward=1.05),
+    _slightly_wrong("llama", backward=1.05),
+)
+frozen_llama_backward = _slightly_wrong("llama", True, backward=1.05)
+mixtral_forward = _slightly_wrong("mixtral", forward=1.05)
+mixtral_backward = _slightly_wrong("mixtral", backward=1.05)
+
+
+def convolutions(device):
+    """cuDNN may use TF32, and each bias's gradient and running mean nearly cancels."""
+    layers = [
+        nn.Conv2d(3, 96, 8, 8),
+        nn.BatchNorm2d(96),
+        nn.Conv2d(96, 96, 3, bias=False),
+        nn.BatchNorm2d(96),
+    ]
+    return nn.Sequential(*layers).to(device), (torch.randn(4, 3, 48, 48, device=device),)
+
+
+class DirectKeys(nn.Module):
+    """With as many heads as tokens, Inductor's attention pattern misreads its permute, in inference only."""
+
+    def __init__(self):
+        super().__init__()
+        self.query, self.key, self.value = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self, x):
+        q, k, v = (each(x).unflatten(-1, (4, -1)) for each in (self.query, self.key, self.value))
+        scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1)
+        return (scores * 0.35).softmax(-1) @ v.transpose(1, 2)
+
+
+def wrong_in_inference(device):
+    return nn.Sequential(nn.LayerNorm(WIDTH), DirectKeys()).to(device), (
+        torch.randn(3, 4, WIDTH, device=device),
+    )
+
+
+def recomputed_dropout(device):
+    torch._functorch.config.activation_memory_budget = 0.0
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Dropout(0.4), nn.Linear(WIDTH, 4))
+    return model.to(device), (torch.randn(24, WIDTH, device=device),)
+
+
+def two_activations(device):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Softsign(), nn.Linear(WIDTH, 4), nn.Tanh())
+    return model.to(device), (torch.randn(8, WIDTH, device=device),)
+
+
+def with_a_patched_class(device):
+    nn.Softsign.forward = lambda self, x: x / (1.1 + x.abs())
+    return two_activations(device)

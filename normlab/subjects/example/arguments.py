@@ -9,7 +9,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map, tree_s
 
 from normlab.core.errors import UsageError
 from normlab.judging.tensors import dtype_name
-from normlab.subjects.model.stepping import copied, find_tensors
+from normlab.subjects.nested import copied, find_tensors
 from normlab.subjects.op import Arguments, Tensors
 
 MAX_EXAMPLES = 16
@@ -137,7 +137,7 @@ def _unspoiled(value: Any) -> Any:
     """A call may change an object that it is given, as attention fills a cache, so each gets its own."""
     has_members = hasattr(value, "__dict__") or hasattr(value, "__dataclass_fields__")
     is_object = has_members and not callable(value) and not inspect.ismodule(value)
-    return copied(value, [], lambda tensor: tensor) if is_object else value
+    return copied(value) if is_object else value
 
 
 def main_tensor(*groups: Tensors) -> torch.Tensor | None:

@@ -22,7 +22,7 @@ from normlab.subjects.example.results import paired, result_parts, result_tensor
 from normlab.subjects.example.subject import Subject
 from normlab.subjects.example.truth import Truth
 from normlab.subjects.kernels import kernels_behind
-from normlab.subjects.op import Arguments, Op, Source, Tensors
+from normlab.subjects.op import Arguments, KernelOp, Source, Tensors
 from normlab.subjects.operands import copies, layouts_for, span
 
 MOST_VARIED_OPERANDS = 8  # how many get probes of their own
@@ -33,7 +33,7 @@ _HARDWARE = {Reason.TF32: estimates.TF32, Reason.FP8: estimates.FP8_ACCUMULATOR}
 _truths: OrderedDict[Case, Truth] = OrderedDict()
 
 
-class ExampleOp(Op):
+class ExampleOp(KernelOp):
     def __init__(self, subject: Subject, case: Case, device: str) -> None:
         self.subject, self.case, self.device = subject, case, device
         self.function = as_function(subject.target)
@@ -235,7 +235,7 @@ class ExampleOp(Op):
     def truth(self) -> Tensors:
         return {name: estimate.true for name, estimate in self._truth.estimates.items()}
 
-    def earlier(self) -> list[Op]:
+    def earlier(self) -> list[KernelOp]:
         usage = Usage(parameter_dtype=self.case.usage.parameter_dtype, no_grad=self.case.usage.no_grad)
         plain = self.case.but(usage=usage, autocast=self.case.usage.autocast)
         if self.case.usage.sequence == OTHER_NUMBERS:

@@ -13,6 +13,7 @@ from normlab.core.cases import Case, Recipe
 from normlab.core.errors import UsageError
 from normlab.core.finding import listed
 from normlab.judging.tensors import dtype_name
+from normlab.params.surroundings import users_defaults
 from normlab.subjects.callables import as_function, refuse_uncallable, signature_of
 from normlab.subjects.errors import error_text, raise_if_host
 from normlab.subjects.example.arguments import Example, checked_examples, main_tensor, refuse_misfit
@@ -96,7 +97,7 @@ class Subject:
 
     def call_reference(self, example: Example, tensors: Tensors) -> dict[str, Any]:
         reads_module = self.state and not self.reference_paths
-        with holding(self.reference, self.reference_paths, tensors):
+        with holding(self.reference, self.reference_paths, tensors), users_defaults():
             args, kwargs = example.arguments(tensors)
             with Substituting(self.state, tensors) if reads_module else nullcontext():
                 return result_parts(as_function(self.reference)(*args, **kwargs))

@@ -17,25 +17,36 @@ IN_A_STEP = 12  # the moved copies of one step's operands and result
 FOR_A_RESULT = 18  # its true value, and what is known of its error
 CALLS = 5  # copies of each input and result, in its own dtype, that the target's calls hold
 USABLE = 0.9  # of the device's memory
+_CHOICES = ("topk", "sort", "argmax", "argmin", "max", "min", "kthvalue")
 _SCANS = ("cumsum", "cumprod", "logcumsumexp")
 
 
 class Survey(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, inputs: Tensors) -> None:
         super().__init__()
         self.product = self.scan = self.reduced = self.largest_step = 0
-        self.convolves = False
+        self.convolves = self.attends = self.chooses = False
+        self.parameters = weakref.WeakValueDictionary[int, torch.Tensor]()
+        self.factors: set[torch.dtype] = set()  # of its products, which shows an autocast within it
         self._alive: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._given = self.most_alive = sum(tensor.numel() for tensor in inputs.values())
         self._alive.update({tensor.untyped_storage(): 0 for tensor in inputs.values()})
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(op, "overloadpacket"):
+            return op(*args, **(kwargs or {}))
         result, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
         operands, results = tensors_in(args), tensors_in(result)
         longest = max((size for tensor in operands for size in tensor.shape), default=0)
         if name in PRODUCTS or "attention" in name:
             is_plain = "mm" in name  # and so its last operand is the second factor
             self.product = max(self.product, operands[-1].shape[-2] if is_plain else longest)
+            self.factors.add(operands[0].dtype)
+        self.parameters.update({id(each): each for each in operands if isinstance(each, torch.nn.Parameter)})
+        self.attends |= "attention" in name
+        self.chooses |= name in _CHOICES and any(not each.is_floating_point() for each in results)
         self.scan = max(self.scan, longest * (name in _SCANS))
         self.convolves |= name == "convolution"
         if not op.is_view:

@@ -16,6 +16,7 @@ from normlab.core.errors import NotApplicable
 from normlab.core.variety import CHANGES, MASKED, REPEATED, Space
 from normlab.judging.rounding import PRODUCTS, tensors_in
 from normlab.judging.tensors import as_numbers, dtype_name
+from normlab.params.surroundings import users_defaults
 from normlab.subjects.errors import raise_if_host
 from normlab.subjects.example.arguments import Example, checked_examples, main_tensor
 from normlab.subjects.example.dimensions import Size, Slot, find_sizes
@@ -174,7 +175,7 @@ class Variations:
         if not sizes or not self.named:
             return self.given
         torch.manual_seed(self._seed + draw)
-        with blame.running("example"):
+        with blame.running("example"), users_defaults():
             calls = checked_examples(lambda device: self._source(device, **sizes), self._device)
         return Example.read(calls[self._item], self._signature)
 

@@ -1,1 +1,1 @@
-"""A whole model, or one of its modules with the inputs that it had there. It is judged against itself."""
+"""A model, or one of its modules with the inputs that it had there, judged against itself or a baseline."""

@@ -17,7 +17,7 @@ from normlab.subjects.kernels import kernels_behind
 from normlab.subjects.norm.binding import Binding
 from normlab.subjects.norm.bounds import add_up, by_formula, expected_for, with_summation_slack
 from normlab.subjects.norm.inputs import make_inputs
-from normlab.subjects.op import Arguments, Malformed, Op, Source, Tensors
+from normlab.subjects.op import Arguments, KernelOp, Malformed, Source, Tensors
 
 _GRADIENTS = {"x": "dx", "weight": "dw", "bias": "db"}
 _SHAPED_LIKE = {"y": "x", "dx": "x", "dw": "weight", "db": "bias"}
@@ -49,7 +49,7 @@ def _earlier_shapes(case: Case) -> list[tuple[int, ...]]:
     return [(*leading, case.width) for leading in by_sequence.get(case.usage.sequence or "", [])]
 
 
-class NormOp(Op):
+class NormOp(KernelOp):
     def __init__(self, binding: Binding, case: Case, device: str) -> None:
         self.binding, self.case, self.device = binding, case, device
         self.function = binding.function
@@ -131,7 +131,7 @@ class NormOp(Op):
     def truth(self) -> Tensors:
         return by_formula(self._inputs, self.case)
 
-    def earlier(self) -> list[Op]:
+    def earlier(self) -> list[KernelOp]:
         shapes = _earlier_shapes(self.case)
         return [NormOp(self.binding, self.case.but(shape=shape), self.device) for shape in shapes]
 

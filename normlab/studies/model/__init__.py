@@ -1,1 +1,0 @@
-"""From a model that compiles wrongly to the module at fault."""

@@ -51,7 +51,7 @@ class Spread:
         self._is_zero = self._size <= GROSS * self._error.item() or not self._size
 
     def _is_usual(self, true: torch.Tensor) -> torch.Tensor:
-        return true.abs() <= APART * (self._ordinary or math.inf)
+        return true.abs() <= APART * max(self._ordinary or math.inf, 1.0)  # a mask is large in any unit
 
     def _usual(self, rows: slice) -> torch.Tensor:
         true = self.true[rows].to(self._work)

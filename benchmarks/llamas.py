@@ -1,9 +1,5 @@
 """Llamas with random weights, for `normlab audit benchmarks/llamas.py:NAME`."""
 
-import os
-import threading
-import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,16 +31,15 @@ def small_with_liger(device: torch.device) -> Audited:
     return small(device)
 
 
-def _keep_noting_peak(file: Path) -> None:
-    """The model runs in the worker, so only that process knows how much it has allocated."""
-    while True:
-        file.write_text(f"{torch.cuda.max_memory_allocated() / 1e9:.1f} GB of GPU memory at the peak\n")
-        time.sleep(2)
-
-
 def billion(device: torch.device) -> Audited:
-    """1.1 billion parameters. With PEAK_FILE set, that file gets the peak of GPU memory."""
-    if "PEAK_FILE" in os.environ:
-        threading.Thread(target=_keep_noting_peak, args=[Path(os.environ["PEAK_FILE"])], daemon=True).start()
+    """1.1 billion parameters."""
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "vocab_size": 32000}
     return _llama(device, (2, 512), num_hidden_layers=22, num_key_value_heads=4, **sizes)
+
+
+def billion_with_liger(device: torch.device) -> Audited:
+    use_liger("0.8.7")
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    apply_liger_kernel_to_llama()
+    return billion(device)

@@ -54,6 +54,6 @@ def backward_tilings(width: int, element_bytes: int) -> Iterator[Tiling]:
 
 def prefetching_tilings(current: Tiling) -> Iterator[Tiling]:
     """Backward's, with the tile that it has now."""
-    for stages, further, late, in_turns in product((1, 2, 3, 4), (0, 1), (False, True), (False, True)):
+    for stages, further, late in product((1, 2, 3, 4), (0, 1), (False, True)):
         if ahead := stages - 1 + further:
-            yield replace(current, stages=stages, ahead=ahead, late=late, in_turns=in_turns)
+            yield replace(current, stages=stages, ahead=ahead, late=late)

@@ -1,4 +1,4 @@
-"""Looks for tilings that beat those in the shared kernels' tuning.py and h100.py. It needs a GPU to itself.
+"""Looks for tilings that beat those in the shared kernels' tuning.py. It needs a GPU to itself.
 
     python benchmarks/tune.py tilings.csv
 
@@ -92,7 +92,7 @@ class Problem(NamedTuple):
 
 
 def _build(job: tuple[Problem, Tiling]) -> tuple[Problem, Tiling, str]:
-    """A small call leaves the kernel in Triton's cache. Gives the error, such as too little shared memory."""
+    """A small call leaves its kernels in Triton's cache. Gives any error, such as a lack of memory."""
     problem, tiling = job
     try:
         with problem.tiled(tiling):

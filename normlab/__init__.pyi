@@ -25,6 +25,7 @@ from .studies.judging import train as train
 from .studies.speed import implementations as implementations
 from .studies.speed import time_calls as time_calls
 from .studies.speed import time_kernels as time_kernels
+from .studies.speed import time_real_shapes as time_real_shapes
 from .studies.versions import reproducers as reproducers
 from .studies.versions import scan_versions as scan_versions
 from .studies.versions import use_liger as use_liger

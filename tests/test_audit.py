@@ -257,3 +257,17 @@ def test_a_miscompile_of_inference_is_traced_to_its_operators():
     (finding,) = audit("wrong_in_inference", "compiled", "calls").faults
     assert finding.module == "1" and "pattern_matcher" in finding.remedy
     assert "k.permute(0, 2, 3, 1)" in finding.lines[0].code
+
+
+def test_what_a_result_holds_besides_tensors_is_no_fault(device):
+    def cached(x):
+        return {
+            "keys": 2 * x,
+            "dtype": x.dtype,
+            "device": x.device,
+            "length": 4,
+            "name": "cache",
+            "mask": None,
+        }
+
+    normlab.audit(cached, torch.randn(4, 8, device=device), "dynamo", vary="none").assert_ok()

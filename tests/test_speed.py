@@ -1,6 +1,5 @@
 """What gets timed, and how the times are summed up."""
 
-import os
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -17,8 +16,7 @@ from normlab.subjects.norm import fused_add, timing
 from normlab.subjects.norm.binding import bind
 from normlab.subjects.norm.op import NormOp
 from normlab.worker.benchmark import checked_times
-from triton_layernorm import LayerNorm, RMSNorm
-from triton_layernorm.cooperation import SWITCH
+from triton_layernorm import LayerNorm, RMSNorm, plans
 
 MODULES = {
     "triton": {"layer_norm": LayerNorm, "rms_norm": RMSNorm},
@@ -68,7 +66,7 @@ def study(monkeypatch):
     class Graph:
         def __init__(self, work):
             self.results = work()
-            seen.switches.append(os.environ.get(SWITCH))
+            seen.switches.append((plans.MOST_WAITING > 0, torch.distributed.is_initialized()))
 
         def seconds(self, replays):
             return [1e-3] * replays
@@ -90,7 +88,6 @@ def study(monkeypatch):
     }
     for name, stand_in in cuda.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    monkeypatch.delenv(SWITCH, raising=False)
     monkeypatch.setattr(timing, "_Graph", Graph)
     monkeypatch.setattr(timing, "MOST_CALLS_PER_GRAPH", 1)
     monkeypatch.setattr(timing, "CALLS_PER_HOST_BATCH", 1)
@@ -131,10 +128,10 @@ def test_a_wrong_sum_is_not_timed(spoil, study, monkeypatch):
 
 
 @on_a_cpu
-def test_only_the_two_launch_peer_turns_cooperation_off(study):
+def test_all_are_timed_in_a_process_group_and_one_peer_never_waits(study):
     chosen = normlab.implementations("torch", peers="two-launch")
     normlab.time_kernels(dict(reversed(chosen.items())), 32, "fp32", 128)
-    assert study.switches == ["0"] * 4 + [None] * 4
+    assert study.switches == [(False, True)] * 4 + [(True, True)] * 4
 
 
 @on_a_cpu

@@ -77,6 +77,15 @@ def check(
     return _output_dtype(dtype, parameter_dtypes, centred, autocast and device.type == "cuda")
 
 
+def check_unchanged(name: str, tensor: Tensor, before: Signature) -> None:
+    shape, dtype, device = before
+    if (tuple(tensor.shape), tensor.dtype, tensor.device) != (tuple(shape), dtype, device):
+        raise RuntimeError(
+            f"Expected {name} to be as in forward, {dtype} of shape {list(shape)} on {device}, but got "
+            f"{tensor.dtype} of shape {list(tensor.shape)} on {tensor.device}"
+        )
+
+
 def check_residual(x: Signature, residual: Signature, fp32_sum: bool) -> torch.dtype:
     """Raises unless it can be added to x with no broadcasting. Returns the dtype of the sum."""
     shape, dtype, device = residual

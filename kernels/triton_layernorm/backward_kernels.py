@@ -9,14 +9,16 @@ is the residual's gradient too, which needs a tensor of its own, DResidual, only
 """
 
 # Tuples here grow in loops that Triton unrolls, and it allows no annotation that would tell mypy so.
-# mypy: disable-error-code="assignment, misc"
+# mypy: disable-error-code="assignment, misc, annotation-unchecked"
 
 import triton
 import triton.language as tl
 
+from triton_layernorm.chaining_kernels import await_earlier_kernels
 from triton_layernorm.prefetch_kernels import prefetch_for_backward
 from triton_layernorm.statistics_kernels import load_statistics, normalise
 from triton_layernorm.tile_kernels import (
+    in_fp32,
     in_row,
     load_parameter,
     load_tile,
@@ -44,7 +46,9 @@ def load_weight(Weight, lanes, lead, WIDTH: tl.constexpr, ROWS: tl.constexpr, OF
     chunks = ()
     for i in tl.static_range(len(lanes)):
         column, inside = lanes[i] - lead, in_row(lanes[i], lead, WIDTH)
-        chunks = chunks + (1.0 if Weight is None else load_parameter(Weight, column, inside, ROWS, OFFSET),)
+        chunks = chunks + (
+            1.0 if Weight is None else in_fp32(load_parameter(Weight, column, inside, ROWS), OFFSET),
+        )
     return chunks
 
 
@@ -92,13 +96,38 @@ def input_gradient(xhat, g, statistics, sums, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def store_input_gradient(
+    DX,
+    DResidual,
+    xhat,
+    g,
+    statistics,
+    sums,
+    dsum,
+    row,
+    live,
+    lanes,
+    lead,
+    WIDTH: tl.constexpr,
+    ALIGN: tl.constexpr,
+):
+    for i in tl.static_range(len(g)):
+        dx = input_gradient(xhat[i], g[i], statistics, sums, WIDTH)
+        if dsum is not None:
+            dx += dsum[i].to(tl.float32)
+        store_chunk(DX, dx, row, live, lanes[i], lead, WIDTH, ALIGN, i, len(g))
+        if DResidual is not None:
+            store_chunk(DResidual, dx, row, live, lanes[i], lead, WIDTH, ALIGN, i, len(g))
+
+
+@triton.jit
 def store_share(Shares, group, half: tl.constexpr, share, lanes, lead, WIDTH: tl.constexpr):
     start = Shares + (group.to(tl.int64) * 2 + half) * WIDTH
     for i in tl.static_range(len(share)):
         tl.store(start + (lanes[i] - lead), tl.sum(share[i], 0)[None, :], mask=in_row(lanes[i], lead, WIDTH))
 
 
-@triton.jit(do_not_specialize=["rows", "turn", "bundle", "row_gap", "bundle_gap"])
+@triton.jit(do_not_specialize=["rows", "bundle", "row_gap", "bundle_gap"])
 def layer_norm_backward(
     DY,
     DSum,
@@ -109,7 +138,6 @@ def layer_norm_backward(
     DResidual,
     Shares,
     rows: tl.int64,
-    turn: tl.int32,
     bundle,
     row_gap,
     bundle_gap,
@@ -131,18 +159,15 @@ def layer_norm_backward(
     The number of programs is a multiple of ALIGN, so all the tiles of one program have the same lead.
 
     With AHEAD, each step prefetches a tile that many steps ahead, at its start or, if LATE, half way through.
-    At each step it prefetches for the program `turn` further on than the last time, and so with 0 for itself.
     """
     group, groups = tl.program_id(0), tl.num_programs(0)
     lead = tile_lead(group, WIDTH, ALIGN)
     lanes = tile_lanes(0, BLOCK, CHUNKS)
     weight = load_weight(Weight, lanes, lead, WIDTH, ROWS, OFFSET)
     dw, db = zero_tile(ROWS, BLOCK, CHUNKS), zero_tile(ROWS, BLOCK, CHUNKS)
-    served = group
 
     for tile in tl.range(group, tile_count(rows, ROWS, ALIGN), groups, num_stages=STAGES):
-        served = tl.where(served + turn < groups, served + turn, served + turn - groups)
-        upcoming = tl.cast(tile + (AHEAD * groups + served - group), tl.int64) * (ROWS * WIDTH)
+        upcoming = tl.cast(tile + AHEAD * groups, tl.int64) * (ROWS * WIDTH)
         if AHEAD and not LATE:
             prefetch_for_backward(X, DY, DSum, upcoming, ROWS * WIDTH, rows * WIDTH, 0)
         row = tile_rows(tile, ROWS, ALIGN)
@@ -156,15 +181,10 @@ def layer_norm_backward(
             sums = row_sums(xhat, g, CENTRED)
             if AHEAD and LATE:
                 prefetch_for_backward(X, DY, DSum, upcoming, ROWS * WIDTH, rows * WIDTH, 0)
-            if DSum is not None:
-                dsum = load_tile(DSum, row, rows, lanes, lead, WIDTH, ALIGN)
-            for i in tl.static_range(CHUNKS):
-                dx = input_gradient(xhat[i], g[i], statistics, sums, WIDTH)
-                if DSum is not None:
-                    dx += dsum[i].to(tl.float32)
-                store_chunk(DX, dx, row, row < rows, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
-                if DResidual is not None:
-                    store_chunk(DResidual, dx, row, row < rows, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
+            dsum = None if DSum is None else load_tile(DSum, row, rows, lanes, lead, WIDTH, ALIGN)
+            store_input_gradient(
+                DX, DResidual, xhat, g, statistics, sums, dsum, row, row < rows, lanes, lead, WIDTH, ALIGN
+            )
 
     if NEEDS_DW:
         store_share(Shares, group, 0, dw, lanes, lead, WIDTH)
@@ -181,19 +201,20 @@ def layer_norm_finish(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
-    """Add up the groups' shares and round once. An output that is None is skipped."""
-    column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    dw = tl.zeros((ROWS, BLOCK), tl.float32)
-    db = tl.zeros((ROWS, BLOCK), tl.float32)
+    """Adds up the groups' shares and rounds once. Each output that is not None has its own programs."""
+    await_earlier_kernels(CHAINED)
+    STRIPS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    half = tl.program_id(0) // STRIPS + (1 if DW is None else 0)
+    column = tl.program_id(0) % STRIPS * BLOCK + tl.arange(0, BLOCK)[None, :]
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
     for tile in range(tile_count(groups, ROWS, 1)):
         group = tile_rows(tile, ROWS, 1)
         exists = (group < groups) & (column < WIDTH)
-        if DW is not None:
-            dw += tl.load(Shares + group * 2 * WIDTH + column, mask=exists, other=0.0)
-        if DB is not None:
-            db += tl.load(Shares + (group * 2 + 1) * WIDTH + column, mask=exists, other=0.0)
+        total += tl.load(Shares + (group * 2 + half) * WIDTH + column, mask=exists, other=0.0)
+    total = tl.sum(total, 0)[None, :]
     if DW is not None:
-        tl.store(DW + column, tl.sum(dw, 0)[None, :], mask=column < WIDTH)
+        tl.store(DW + column, total, mask=(column < WIDTH) & (half == 0))
     if DB is not None:
-        tl.store(DB + column, tl.sum(db, 0)[None, :], mask=column < WIDTH)
+        tl.store(DB + column, total, mask=(column < WIDTH) & (half == 1))

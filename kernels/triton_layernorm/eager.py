@@ -61,6 +61,8 @@ class TritonLayerNorm(torch.autograd.Function):
         passes, (x, weight, statistics) = ctx.passes, ctx.saved_tensors
         tensors, precedent = (dy, dsum, x, weight, statistics), passes.backward_precedent
         are_packed = not is_dynamo_compiling() and precedent is not None and precedent.covers(tensors)
+        if not are_packed:
+            passes.check_saved(x, weight)
         # Under `create_graph` the operator must run, so that differentiating its results raises.
         if torch.is_grad_enabled() or not (are_packed or is_plain(dy, dsum)):
             layout = passes.layout

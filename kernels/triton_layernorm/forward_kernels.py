@@ -9,6 +9,7 @@ With a Residual, x + residual is rounded to the dtype of Sum, stored there, and 
 import triton
 import triton.language as tl
 
+from triton_layernorm.chaining_kernels import admit_the_next_kernel, await_earlier_kernels
 from triton_layernorm.statistics_kernels import (
     centred_statistics,
     standardise,
@@ -16,6 +17,7 @@ from triton_layernorm.statistics_kernels import (
     uncentred_statistics,
 )
 from triton_layernorm.tile_kernels import (
+    in_fp32,
     in_row,
     load_parameter,
     load_tile,
@@ -29,16 +31,28 @@ from triton_layernorm.tile_kernels import (
 
 
 @triton.jit
-def affine(xhat, Weight, Bias, column, inside, OFFSET: tl.constexpr):
-    ROWS: tl.constexpr = xhat.shape[0]
+def load_parameters(Weight, Bias, column, inside, ROWS: tl.constexpr):
+    """0 stands for one that is absent."""
+    weight = 0.0 if Weight is None else load_parameter(Weight, column, inside, ROWS)
+    return weight, 0.0 if Bias is None else load_parameter(Bias, column, inside, ROWS)
+
+
+@triton.jit
+def with_parameters(xhat, Weight, Bias, parameters, OFFSET: tl.constexpr):
+    weight, bias = in_fp32(parameters[0], OFFSET), in_fp32(parameters[1], 0.0)
     if Weight is not None and Bias is not None:
-        weight = load_parameter(Weight, column, inside, ROWS, OFFSET)
-        xhat = tl.fma(xhat, weight, load_parameter(Bias, column, inside, ROWS, 0.0))
+        xhat = tl.fma(xhat, weight, bias)
     elif Weight is not None:
-        xhat *= load_parameter(Weight, column, inside, ROWS, OFFSET)
+        xhat *= weight
     elif Bias is not None:
-        xhat += load_parameter(Bias, column, inside, ROWS, 0.0)
+        xhat += bias
     return xhat
+
+
+@triton.jit
+def affine(xhat, Weight, Bias, column, inside, OFFSET: tl.constexpr):
+    parameters = load_parameters(Weight, Bias, column, inside, xhat.shape[0])
+    return with_parameters(xhat, Weight, Bias, parameters, OFFSET)
 
 
 @triton.jit
@@ -85,12 +99,21 @@ def layer_norm_forward(
     BLOCK: tl.constexpr,
     CHUNKS: tl.constexpr,
     ALIGN: tl.constexpr,
+    EARLY: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
-    """Each program holds one tile of whole rows in registers."""
+    """Each program holds one tile of whole rows in registers. If EARLY, it holds the parameters too."""
+    await_earlier_kernels(CHAINED)
+    admit_the_next_kernel(rows * WIDTH, CHAINED and not EARLY)
     row = tile_rows(tl.program_id(0), ROWS, ALIGN)
     lead = tile_lead(tl.program_id(0), WIDTH, ALIGN)
     lanes = tile_lanes(0, BLOCK, CHUNKS)
     x = load_tile(skip_gaps(X, row, bundle, row_gap, bundle_gap), row, rows, lanes, lead, WIDTH, ALIGN)
+    parameters = ()
+    for i in tl.static_range(CHUNKS if EARLY else 0):
+        parameters = parameters + (
+            load_parameters(Weight, Bias, lanes[i] - lead, in_row(lanes[i], lead, WIDTH), ROWS),
+        )
     if Residual is not None:
         residual = load_tile(Residual, row, rows, lanes, lead, WIDTH, ALIGN)
         sums = ()
@@ -110,6 +133,9 @@ def layer_norm_forward(
 
     for i in tl.static_range(CHUNKS):
         xhat = standardise(x[i], statistics)
-        y = affine(xhat, Weight, Bias, lanes[i] - lead, in_row(lanes[i], lead, WIDTH), OFFSET)
+        if EARLY:
+            y = with_parameters(xhat, Weight, Bias, parameters[i], OFFSET)
+        else:
+            y = affine(xhat, Weight, Bias, lanes[i] - lead, in_row(lanes[i], lead, WIDTH), OFFSET)
         store_chunk(Y, y, row, row < rows, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
     store_statistics(Statistics, row, rows, statistics)

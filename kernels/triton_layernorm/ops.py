@@ -93,6 +93,8 @@ def backward_op(
         raise RuntimeError(f"Expected dy to have the shape, dtype and device of y, but got {signature(dy)}")
     if _signatures(dsum) != _signatures(None if sum_dtype is None else x):
         raise RuntimeError("Expected dsum to have the shape, dtype and device of the sum, if there is one")
+    if weight is not None:
+        arguments.check_unchanged("weight", weight, (tuple(shape), weight.dtype, x.device))
     dtypes = input_dtype, _dtype(weight), bias_dtype, dy.dtype, residual_dtype, sum_dtype
     passes = passes_of(Layout(x.device, prod(shape), *dtypes, centred, offset), tuple(x.shape), len(shape))
     needs_dx, needs_dw, needs_db = needs
@@ -147,6 +149,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
     _, total, statistics = output
     ctx.norm = shape, centred, offset, x.dtype, _dtype(residual), _dtype(bias)
     ctx.adds = residual is not None
+    ctx.signatures = _signatures(total if ctx.adds else x, weight)
     ctx.mark_non_differentiable(*([statistics] if ctx.adds else [total, statistics]))
     ctx.save_for_backward(total if ctx.adds else x, weight, statistics)
 
@@ -154,9 +157,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 def _differentiate(ctx: Any, dy: Tensor, dsum: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     needs_dx, needs_dresidual, _, needs_dw, needs_db = ctx.needs_input_grad[:5]
     needs = needs_dx or needs_dresidual, needs_dw, needs_db
-    dx, dresidual, dw, db = traceable_gradients(
-        dy, dsum if ctx.adds else None, ctx.saved_tensors, ctx.norm, needs
-    )
+    saved = ctx.saved_tensors
+    for name, tensor, before in zip(("input", "weight"), saved, ctx.signatures, strict=False):
+        if tensor is not None:
+            arguments.check_unchanged(name, tensor, before)
+    dx, dresidual, dw, db = traceable_gradients(dy, dsum if ctx.adds else None, saved, ctx.norm, needs)
     return dx, dx if needs_dresidual and dresidual is None else dresidual, None, dw, db, *[None] * 5
 
 

@@ -7,11 +7,12 @@ dtypes alone is worked out once, in `passes_for`.
 from collections.abc import Callable
 from functools import cache, lru_cache
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from triton_layernorm import arguments, cooperation
+from triton_layernorm import arguments
 from triton_layernorm.arguments import Signature
 from triton_layernorm.launch import allocator_lookup
 from triton_layernorm.plans import BackwardPlan, Layout, backward_plan, forward_plan
@@ -50,9 +51,11 @@ class Passes:
         self._forward = cache(self._prepare_forward)
         self._backward = cache(self._prepare_backward)
 
-    def _prepare_forward(self, has_gaps: bool, keep_statistics: bool) -> tuple[Callable[..., None], int]:
+    def _prepare_forward(
+        self, has_gaps: bool, keep_statistics: bool
+    ) -> tuple[Callable[..., None], int, list[Any]]:
         plan = forward_plan(self.layout, has_gaps, keep_statistics)
-        return plan.launch, plan.programs(self._rows)
+        return plan.launch(self._rows), plan.programs(self._rows), plan.unbuilt
 
     def forward(
         self,
@@ -80,8 +83,11 @@ class Passes:
         if not are_packed:
             x, gaps = readable(x, self._dimensions)
             residual, weight, bias = map(packed, (residual, weight, bias))
-        launch, programs = self._forward(gaps is not NO_GAPS, keep_statistics)
-        launch(programs, (x, residual, weight, bias, y, total, statistics), self._rows, eps, *gaps)
+        launch, programs, unbuilt = self._forward(gaps is not NO_GAPS, keep_statistics)
+        tensors = x, residual, weight, bias, y, total, statistics
+        while unbuilt:
+            unbuilt.pop()(0, tensors, 0, eps, *gaps)
+        launch(programs, tensors, self._rows, eps, *gaps)
         return y, total, statistics
 
     def _allocations(self, needs: Needs) -> list[Allocation | None]:
@@ -98,13 +104,21 @@ class Passes:
     def _prepare_backward(
         self, has_gaps: bool, needs: Needs
     ) -> tuple[BackwardPlan | None, int, int, list[Allocation | None]]:
-        """The plan, its groups and turn, and how to allocate the gradients and the shares of dw and db."""
+        """The plan, its groups or else its programs, and how to allocate the gradients and their shares."""
         if self._is_empty:
             return None, 0, 0, [*self._allocations(needs), None]
         plan = backward_plan(self.layout, has_gaps, *needs)
         groups = plan.groups(self._rows)
-        shares = _contiguous((groups * 2 * self.layout.width,), torch.float32) if any(needs[1:]) else None
-        return plan, groups, plan.turn(self._rows), [*self._allocations(needs), shares]
+        has_shares = groups and any(needs[1:])
+        shares = _contiguous((groups * 2 * self.layout.width,), torch.float32) if has_shares else None
+        return plan, groups, plan.short_programs(self._rows), [*self._allocations(needs), shares]
+
+    def check_saved(self, x: Tensor, weight: Tensor | None) -> None:
+        """Raises if one was recast, resized or moved since forward, as assigning to `.data` does."""
+        layout = self.layout
+        arguments.check_unchanged("input", x, (self._shape, layout.sum or layout.x, layout.device))
+        if weight is not None and layout.weight:
+            arguments.check_unchanged("weight", weight, (self.normalized_shape, layout.weight, layout.device))
 
     def backward(
         self,
@@ -125,15 +139,19 @@ class Passes:
         if not are_packed:
             x, gaps = readable(x, self._dimensions)
             dy, dsum, weight, statistics = map(packed, (dy, dsum, weight, statistics))
-        plan, groups, turn, allocations = self._backward(gaps is not NO_GAPS, needs)
+        plan, groups, programs, allocations = self._backward(gaps is not NO_GAPS, needs)
         empty = self._allocator()
         dx, dresidual, dw, db, shares = [None if each is None else empty(*each) for each in allocations]
         if plan is None:
             return dx, dresidual, None if dw is None else dw.zero_(), None if db is None else db.zero_()
 
-        if turn and not cooperation.is_allowed():
-            turn = 0
-        plan.walk(groups, (dy, dsum, x, weight, statistics, dx, dresidual, shares), self._rows, turn, *gaps)
+        tensors = dy, dsum, x, weight, statistics, dx, dresidual
+        if plan.is_unbuilt:
+            plan.build(tensors, dw, db, *gaps)
+        if groups:
+            plan.walk(groups, (*tensors, shares), self._rows, *gaps)
+        else:
+            plan.short(programs, (*tensors, dw, db), self._rows, *gaps)
         if shares is not None:
             plan.finish(plan.finish_programs, (shares, dw, db), groups)
         return dx, dresidual, dw, db

@@ -1,5 +1,6 @@
 """Which kernels to launch for a given width, dtypes and device. A plan serves any number of rows."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -8,16 +9,18 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from triton_layernorm import cooperation, h100, tuning
+from triton_layernorm import tuning
 from triton_layernorm.backward_kernels import layer_norm_backward, layer_norm_finish
 from triton_layernorm.forward_kernels import layer_norm_forward
 from triton_layernorm.launch import Launcher, hardware_of
 from triton_layernorm.mailbox_kernels import EMPTY
+from triton_layernorm.short_backward_kernels import layer_norm_backward_short
 from triton_layernorm.tuning import Tiling
 from triton_layernorm.wide_backward_kernels import layer_norm_backward_sliced
 from triton_layernorm.wide_forward_kernels import layer_norm_forward_wide, layer_norm_shift
 
-TURN = 37  # see `layer_norm_backward`: a prime, so that a program soon serves every other
+# A row's programs wait for each other, so all of them must fit on the GPU, even beside other kernels.
+MOST_WAITING = 0.25  # of the processors
 
 
 class Layout(NamedTuple):
@@ -43,12 +46,11 @@ def _constants(layout: Layout, tiling: Tiling, **flags: bool) -> dict[str, float
 
 
 def _launcher(kernel: Any, layout: Layout, tiling: Tiling, **flags: bool) -> Launcher:
-    constants = _constants(layout, tiling, **flags)
-    # Programs may wait for each other only if all run at once. A cooperative launch does so or is refused.
-    waits = flags.get("post") and flags.get("collect")
-    options = {"launch_cooperative_grid": True} if waits else {}
-    warps = hardware_of(layout.device).warps_for(tiling)
-    return Launcher(kernel, layout.device, constants, num_warps=warps, **options)
+    hardware = hardware_of(layout.device)
+    is_chained = hardware.h100 and "CHAINED" in kernel.arg_names
+    constants = _constants(layout, tiling, chained=is_chained, **flags)
+    options = {"launch_pdl": True} if is_chained else {}
+    return Launcher(kernel, layout.device, constants, num_warps=hardware.warps_for(tiling), **options)
 
 
 def _tile_count(rows: int, tiling: Tiling) -> int:
@@ -71,19 +73,40 @@ def backward_tiling(layout: Layout) -> Tiling:
     hardware, adds = hardware_of(layout.device), layout.sum is not None
     element_bytes = _widest(layout.y, layout.sum)
     tiling = tuning.backward_tiling(layout.width, element_bytes, hardware, tensors=3 if adds else 2)
-    if hardware.h100 and element_bytes == 2:
-        return h100.refined(tiling, layout.width, layout.centred, adds)
-    return tiling
+    prefetches = hardware.h100 and element_bytes == 2 and (tiling.slices > 1 or not adds)
+    return tuning.with_prefetch(tiling, layout.width, layout.centred) if prefetches else tiling
+
+
+def short_tiling(layout: Layout) -> Tiling:
+    element_bytes = _widest(layout.y, layout.sum)
+    return tuning.short_tiling(
+        backward_tiling(layout), layout.width, element_bytes, hardware_of(layout.device)
+    )
+
+
+def finish_tiling(layout: Layout) -> Tiling:
+    return tuning.finish_tiling(layout.width, hardware_of(layout.device))
 
 
 class ForwardPlan:
-    """One launch, with a program for each tile."""
+    """One launch, with a program for each tile.
+
+    Each of a plan's `unbuilt` launches is first made with no programs, so that no row count compiles later.
+    """
 
     def __init__(self, layout: Layout, has_gaps: bool, keeps_statistics: bool) -> None:
         self._tiling = tiling = forward_tiling(layout)
+        self._width = layout.width
         launch = _launcher(layer_norm_forward_wide if tiling.run else layer_norm_forward, layout, tiling)
         shifts = tiling.run and tiling.align > 1 and (layout.weight or layout.bias)
-        self.launch = ShiftedForward(launch, layout, tiling) if shifts else launch
+        self._large = self._small = ShiftedForward(launch, layout, tiling) if shifts else launch
+        self.unbuilt: list[Launcher] = []
+        if not tiling.run and (layout.weight or layout.bias):
+            self._small = _launcher(layer_norm_forward, layout, replace(tiling, early=True))
+            self.unbuilt = [launch, self._small] * hardware_of(layout.device).nvidia
+
+    def launch(self, rows: int) -> Callable[..., None]:
+        return self._small if tuning.is_small(rows, self._width) else self._large
 
     def programs(self, rows: int) -> int:
         return rows if self._tiling.run else _tile_count(rows, self._tiling)
@@ -106,37 +129,54 @@ class ShiftedForward:
 
 
 class BackwardPlan:
-    """A bounded number of groups that `walk` down the rows, then a launch to `finish` dw and db."""
+    """A bounded number of groups that `walk` down the rows, then a launch to `finish` dw and db.
+
+    Few rows take one `short` launch instead.
+    """
 
     def __init__(
         self, layout: Layout, has_gaps: bool, needs_dx: bool, needs_dw: bool, needs_db: bool
     ) -> None:
-        hardware = hardware_of(layout.device)
+        hardware, self._needs_dx = hardware_of(layout.device), needs_dx
         self._tiling = tiling = backward_tiling(layout)
         if has_gaps and tiling.ahead:  # only a contiguous tensor is prefetched
             tiling = replace(tiling, ahead=0, stages=max(tiling.stages, 3))
-        # With less to do in a step than when it was timed, programs would not stay in step.
-        does_all = needs_dx and needs_dw and needs_db == layout.centred
-        self._in_turns = tiling.in_turns and tiling.ahead > 0 and does_all
-        resident = round(hardware.processors * tiling.programs_per_processor)
-        self._most_groups = max(1, resident // (tiling.slices * tiling.align)) * tiling.align
+        self._hardware, self._width = hardware, layout.width
         self.walk: Launcher | SlicedWalk
         if tiling.slices == 1:
             self.walk = _launcher(layer_norm_backward, layout, tiling, needs_dw=needs_dw, needs_db=needs_db)
         else:
-            may_wait = hardware.nvidia and tiling.slices * tiling.align <= resident
+            may_wait = hardware.nvidia and tiling.slices <= MOST_WAITING * hardware.processors
             self.walk = SlicedWalk(layout, tiling, may_wait, needs_dx, needs_dw=needs_dw, needs_db=needs_db)
-        finish = tuning.finish_tiling(layout.width, hardware)
+        finish, self._short = finish_tiling(layout), short_tiling(layout)
         self.finish = _launcher(layer_norm_finish, layout, finish)
-        self.finish_programs = -(-layout.width // finish.block)
+        self.finish_programs = -(-layout.width // finish.block) * (needs_dw + needs_db)
+        self.short = _launcher(layer_norm_backward_short, layout, self._short)
+        self._strips = -(-layout.width // self._short.narrow) * (needs_dw or needs_db)
+        self.is_unbuilt = hardware.nvidia and tuning.most_short_rows(self._short) > 0
 
     def groups(self, rows: int) -> int:
-        return min(_tile_count(rows, self._tiling), self._most_groups)
+        """0 for few rows."""
+        if rows <= tuning.most_short_rows(self._short):
+            return 0
+        return min(
+            _tile_count(rows, self._tiling),
+            tuning.most_groups(self._tiling, rows * self._width, self._hardware),
+        )
 
-    def turn(self, rows: int) -> int:
-        """0 unless programs prefetch for each other, and there is something to prefetch."""
-        is_long = _tile_count(rows, self._tiling) > self._tiling.ahead * self._most_groups
-        return TURN % self._most_groups if self._in_turns and is_long else 0
+    def short_programs(self, rows: int) -> int:
+        return self._strips + _tile_count(rows, self._short) * self._short.slices * self._needs_dx
+
+    def build(
+        self, tensors: tuple[Any, ...], dw: Tensor | None, db: Tensor | None, *gaps: int | None
+    ) -> None:
+        """With no programs, so that no row count compiles later."""
+        shares = tensors[4] if self.finish_programs else None  # any fp32 tensor will do
+        self.short(0, (*tensors, dw, db), 0, *gaps)
+        self.walk(0, (*tensors, shares), 0, *gaps)
+        if shares is not None:
+            self.finish(0, (shares, dw, db), 0)
+        self.is_unbuilt = False
 
 
 class SlicedWalk:
@@ -152,26 +192,16 @@ class SlicedWalk:
         )
         self._collect = _launcher(kernel, layout, tiling, post=False, collect=needs_dx, **needs)
 
-    def __call__(
-        self, groups: int, tensors: tuple[Tensor | None, ...], rows: int, _: int, *gaps: int | None
-    ) -> None:
+    def __call__(self, groups: int, tensors: tuple[Tensor | None, ...], rows: int, *gaps: int | None) -> None:
         programs = groups * self._slices
         if not self._needs_dx:
             self._collect(programs, (*tensors, None), rows, *gaps)
             return
         # Each group takes one step beyond the last row, and posts there too.
-        words = (rows + groups) * self._slices
+        words = 1 + (rows + groups) * self._slices
         tensors = (*tensors, torch.full((words,), EMPTY.value, dtype=torch.int64, device=self._device))
-        if self._may_wait and cooperation.is_allowed():
-            try:
-                self._post_and_collect(programs, tensors, rows, *gaps)
-                return
-            except RuntimeError as error:
-                if "cooperative launch" not in str(error):
-                    raise
-                self._may_wait = False  # this process has only part of the GPU
-        self._post(programs, tensors, rows, *gaps)
-        self._collect(programs, tensors, rows, *gaps)
+        for launch in [self._post_and_collect] if self._may_wait else [self._post, self._collect]:
+            launch(programs, tensors, rows, *gaps)
 
 
 # A Launcher serves one specialisation, so all that turns an argument into None is in these keys, used or not.

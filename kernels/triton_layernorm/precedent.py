@@ -36,5 +36,6 @@ class Precedent:
             self._match(*present)
             and not _len_torch_dispatch_stack()
             and forward_ad._current_level < 0
-            and gcd(16, *map(_address, present)) == 16
+            and gcd(16, *(addresses := [*map(_address, present)])) == 16
+            and all(addresses)  # a storage may have been freed
         )

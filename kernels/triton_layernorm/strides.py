@@ -19,23 +19,36 @@ NO_GAPS = (None, None, None)
 _LIMIT = 2**31  # Triton would give a larger argument another type
 
 
+def _is_aligned(tensor: Tensor) -> bool:
+    address = tensor.data_ptr()
+    return address != 0 and not address % 16 and not tensor.is_neg()
+
+
 def is_packed(tensor: Tensor | None) -> bool:
     """Whether it is contiguous and 16-byte aligned, or absent."""
-    return tensor is None or (tensor.is_contiguous() and not tensor.data_ptr() % 16 and not tensor.is_neg())
+    return tensor is None or (tensor.is_contiguous() and _is_aligned(tensor))
+
+
+def _packed_copy(tensor: Tensor) -> Tensor:
+    if tensor._is_zerotensor():  # it has no storage, as the gradient of `sgn` has none
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise RuntimeError("The tensor has a non-zero number of elements, but its data is not allocated yet")
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def packed(tensor: Any) -> Any:
-    return tensor if is_packed(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+    return tensor if is_packed(tensor) else _packed_copy(tensor)
 
 
 def readable(x: Tensor, normalized_dimensions: int) -> tuple[Tensor, Gaps]:
     """x and its gaps if the kernels can skip them, and otherwise a packed copy."""
-    if not x.data_ptr() % 16 and not x.is_neg():
+    if _is_aligned(x):
         if x.is_contiguous():
             return x, NO_GAPS
         if gaps := _gaps(x.shape, x.stride(), normalized_dimensions):
             return x, gaps
-    return x.clone(memory_format=torch.contiguous_format), NO_GAPS
+    return _packed_copy(x), NO_GAPS
 
 
 def _merged(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, int]]:

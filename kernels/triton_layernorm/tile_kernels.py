@@ -136,14 +136,19 @@ def widen(tile):
 
 
 @triton.jit
-def load_parameter(parameter, column, inside, ROWS: tl.constexpr, OFFSET: tl.constexpr):
-    """One chunk of the weight or bias in fp32, plus OFFSET.
+def load_parameter(parameter, column, inside, ROWS: tl.constexpr):
+    """One chunk of the weight or bias.
 
     Loading it once for each row gives it the layout of x. A single row would be laid out differently, and
     then passed between threads through shared memory.
     """
     column = column + tl.zeros((ROWS, 1), tl.int32)
-    chunk = tl.load(parameter + column, mask=inside, other=0.0).to(tl.float32)
+    return tl.load(parameter + column, mask=inside, other=0.0)
+
+
+@triton.jit
+def in_fp32(parameter, OFFSET: tl.constexpr):
+    chunk = tl.cast(parameter, tl.float32)
     if OFFSET != 0.0:
         chunk += OFFSET
     return chunk

@@ -1,10 +1,11 @@
-"""Launch settings, chosen by rule from the width, the element size and the device, never the row count.
+"""Launch settings, chosen by rule from the width, the element size and the device.
 
-The thresholds come from sweeps of LayerNorm on an H100, and the other ops share them.
+The row count never changes the order of a row's sums. The thresholds come from sweeps on an H100.
 Sizes are counted in vectors: the 16 bytes that a thread can move with one instruction.
 """
 
 from dataclasses import dataclass, replace
+from math import ceil
 
 from triton import cdiv, next_power_of_2
 
@@ -46,7 +47,10 @@ class Tiling:
     programs_per_processor: float = 1
     ahead: int = 0  # how far to prefetch into the L2 cache: rows in forward, and steps in backward
     late: bool = False  # half way through a step
-    in_turns: bool = False  # for other programs, which keeps them all in step
+    early: bool = False  # forward loads the parameters along with x
+    tall: int = 0  # for few rows: the tile in which a strip of columns is added up
+    narrow: int = 0
+    parts: int = 1  # of that strip
 
 
 # Two programs must fit in a processor's registers, so that one can load while the other stores.
@@ -201,13 +205,75 @@ def _sliced_tiling(width: int, per_vector: int, hardware: Hardware) -> Tiling:
     return Tiling(1, block, cdiv(span, block * slices), 8, align, slices=slices, stages=3)
 
 
+# With a prefetch, what counts is the bytes of x and dy on their way to each processor. A little too many are
+# far slower, and programs that share a processor fall out of step sooner.
+_PREFETCH = (
+    # KB in a tile, steps ahead, KB in flight, whether it takes a whole number of programs
+    (2, 0, 0, False),
+    (5.5, 2, 36, True),
+    (6, 3, 36, True),
+    (9, 2, 36, True),
+    (11, 2, 34, False),
+    (12, 3, 36, True),
+    (18, 3, 37, False),
+    (21, 2, 42, True),
+    (30, 2, 42, False),
+    (32, 2, 45, False),
+)
+UNCENTRED = 0.94  # RMSNorm's steps are shorter, so fewer programs keep as much in flight
+
+
+def with_prefetch(tiling: Tiling, width: int, centred: bool) -> Tiling:
+    """For the backward of 16-bit rows on an H100."""
+    if tiling.slices > 1:  # a slice waits for its neighbours' sums, and no loads are in flight meanwhile
+        return replace(tiling, ahead=3, late=True) if tiling.slices == 2 else replace(tiling, ahead=2)
+    tile = 4 * tiling.rows * width / 1024
+    _, ahead, in_flight, is_whole = next((line for line in _PREFETCH if tile <= line[0]), _PREFETCH[0])
+    if not ahead or tiling.align > 1 or width < 128:
+        return tiling
+    programs = in_flight / (ahead * tile)
+    programs = int(programs) * (1 if centred else UNCENTRED) if is_whole else programs
+    return replace(tiling, stages=ahead + 1, ahead=ahead, programs_per_processor=programs)
+
+
+def most_groups(tiling: Tiling, elements: int, hardware: Hardware) -> int:
+    """A short walk is over before too many loads can do harm, and so leaves no processor idle."""
+    programs = tiling.programs_per_processor
+    resident = round(hardware.processors * (ceil(programs) if elements <= 2**23 else programs))
+    return max(1, resident // (tiling.slices * tiling.align)) * tiling.align
+
+
+def short_tiling(walk: Tiling, width: int, element_bytes: int, hardware: Hardware) -> Tiling:
+    """For few rows. A row has the threads that it has in `walk`, which decide the order of its sums."""
+    if hardware.interpreted:
+        return replace(walk, tall=2, narrow=min(max(next_power_of_2(width), 2), 32768), parts=2)
+    warps = max(walk.warps, 4)
+    # A processor has room for only one of the largest programs, and all should start at once.
+    strips = 64 if warps >= 16 or walk.slices > 1 else 128
+    narrow = min(max(next_power_of_2(width) // strips, 16 if width <= 1024 else 32), 256)
+    tall = warps * WARP * VECTOR_BYTES // (narrow * element_bytes)
+    parts = min(warps // (4 if width <= 4096 else 2), narrow // 16)
+    return replace(
+        walk, rows=walk.rows * warps // walk.warps, warps=warps, tall=tall, narrow=narrow, parts=parts
+    )
+
+
+def most_short_rows(short: Tiling) -> int:
+    """A second launch costs as much as a few steps down a strip. Each slice reads the whole row."""
+    return 4 * short.tall if short.slices <= 4 else 0
+
+
+def is_small(rows: int, width: int) -> bool:
+    """Whether a pass is over before memory is busy, so that its chain of loads is what counts."""
+    return rows * width <= 2**21
+
+
 def finish_tiling(width: int, hardware: Hardware) -> Tiling:
     if hardware.interpreted:
         return Tiling(rows=8, block=min(next_power_of_2(width), 32768), chunks=1, warps=1)
     # This kernel is all latency. Narrow rows leave many shares and wide rows few, so shape the tile to match.
-    block = min(max(next_power_of_2(width) // 512, 8), 256)
-    warps = 8 if width <= 2048 else 4
-    return Tiling(rows=512 * warps // block, block=block, chunks=1, warps=warps)
+    block = min(max(next_power_of_2(width) // 512, 8 if width <= 1536 else 16), 256)
+    return Tiling(rows=4096 // block, block=block, chunks=1, warps=4)
 
 
 def _alignment(width: int) -> int:

@@ -8,20 +8,19 @@ import triton.language as tl
 
 from triton_layernorm.backward_kernels import (
     accumulate,
-    input_gradient,
     load_weight,
     row_sums,
+    store_input_gradient,
     store_share,
     xhat_and_g,
     zero_tile,
 )
-from triton_layernorm.mailbox_kernels import collect, post, request
+from triton_layernorm.mailbox_kernels import collect, post, request, take_a_number
 from triton_layernorm.prefetch_kernels import prefetch_for_backward
 from triton_layernorm.statistics_kernels import load_statistics
 from triton_layernorm.tile_kernels import (
     load_tile,
     skip_gaps,
-    store_chunk,
     tile_lanes,
     tile_lead,
     tile_rows,
@@ -90,11 +89,12 @@ def layer_norm_backward_sliced(
     """A group of SLICES programs walks down the rows, each keeping to its own columns.
 
     dx needs sums over the whole row, so a program posts its own and writes the row's dx one step later, when
-    the others' have had time to arrive. With both POST and COLLECT the programs wait for each other if they
-    must. Launched once with each they never wait, and give the same bits. With neither, dx is skipped.
+    the others' have had time to arrive. With both POST and COLLECT a group's programs wait for each other if
+    they must. Launched once with each they never wait, and give the same bits. With neither, dx is skipped.
     """
     CONCURRENT: tl.constexpr = POST and COLLECT
-    group, slice_index = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES
+    program = take_a_number(Mailbox) if CONCURRENT else tl.program_id(0)
+    group, slice_index = program // SLICES, program % SLICES
     groups = tl.num_programs(0) // SLICES
     first = slice_index * (BLOCK * CHUNKS)
     lanes, columns = tile_lanes(first, BLOCK, CHUNKS), tl.minimum(BLOCK * CHUNKS, WIDTH - first)
@@ -130,16 +130,27 @@ def layer_norm_backward_sliced(
         if COLLECT:
             held_x, held_dy = unpack(held, X_TYPE, DY_TYPE)
             xhat, g = xhat_and_g(held_x, held_dy, weight, held_statistics)
-            if DSum is not None:
-                dsum = load_tile(DSum, tile_rows(held_step, 1, ALIGN), rows, lanes, lead, WIDTH, ALIGN)
-            for i in tl.static_range(CHUNKS):
-                dx = input_gradient(xhat[i], g[i], held_statistics, sums, WIDTH)
-                if DSum is not None:
-                    dx += dsum[i].to(tl.float32)
-                held_row, exists = row - groups, row >= groups
-                store_chunk(DX, dx, held_row, exists, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
-                if DResidual is not None:
-                    store_chunk(DResidual, dx, held_row, exists, lanes[i], lead, WIDTH, ALIGN, i, CHUNKS)
+            held_row, exists = row - groups, row >= groups
+            dsum = (
+                None
+                if DSum is None
+                else load_tile(DSum, tile_rows(held_step, 1, ALIGN), rows, lanes, lead, WIDTH, ALIGN)
+            )
+            store_input_gradient(
+                DX,
+                DResidual,
+                xhat,
+                g,
+                held_statistics,
+                sums,
+                dsum,
+                held_row,
+                exists,
+                lanes,
+                lead,
+                WIDTH,
+                ALIGN,
+            )
             held, held_statistics = pack(x, dy), statistics
 
     if NEEDS_DW:

@@ -15,6 +15,7 @@ starts at column `head`, so the weight and bias come as ALIGN copies, one for ea
 import triton
 import triton.language as tl
 
+from triton_layernorm.chaining_kernels import admit_the_next_kernel, await_earlier_kernels
 from triton_layernorm.forward_kernels import affine, rounded_sum
 from triton_layernorm.prefetch_kernels import prefetch
 from triton_layernorm.statistics_kernels import (
@@ -116,8 +117,11 @@ def layer_norm_forward_wide(
     HELD: tl.constexpr,
     PACKED: tl.constexpr,
     AHEAD: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
     """With AHEAD, a program prefetches the start of the row that many further on."""
+    await_earlier_kernels(CHAINED)
+    admit_the_next_kernel(rows * WIDTH, CHAINED)
     row = tl.program_id(0).to(tl.int64)
     X = skip_gaps(X, row, bundle, row_gap, bundle_gap)
     if ALIGN == 1:

@@ -16,6 +16,7 @@ from normlab.session.session import Session
 from normlab.worker.jobs import CaseJob, Measure, MeasureParts, Resize
 
 MOST_ROUNDS = 3
+MOST_SHARES = 4  # into which the modules are split
 MOST_DISMISSED = 4  # modules that fail among the others, and not alone
 REGROUPED = 0.25  # a module this far from the reference's, in a parent that agrees, has another job
 OTHER_MASKS = "it differs with dropout and is right without, as other masks would, and so would a fault"
@@ -112,13 +113,13 @@ class ModelSearch:
             each.dropped for each in untouched.evidence.analysed
         )
         is_compared = case.mode != "eager" or case.baseline
-        if not (self.outline.is_random and is_compared and untouched.faulty) or has_evidence or case.steadied:
+        if not (self.outline.is_random and is_compared and untouched.faulty) or has_evidence:
             return untouched
         self.announce("running again, to tell other dropout masks from a fault")
         plain = (
             self.session.measure(case.but(steadied=PLAIN_ATTENTION)) if self.outline.attends else untouched
         )
-        if plain.ran and not plain.faulty and not _is_forward_right(untouched):
+        if plain.ran and not plain.faulty:  # attention's masks can move forward by less than rounding does
             return plain
         if matching := next(filter(_is_forward_right, (untouched, plain)), None):
             return matching
@@ -137,15 +138,31 @@ class ModelSearch:
         }
         return tuple(path for path in paths if is_large[path] == are_large)
 
+    def _part_jobs(self, case: Case, paths: tuple[str, ...]) -> list[CaseJob]:
+        """For several workers. Like modules stay together, since they share a compile."""
+        groups: dict[str, list[str]] = {}
+        for path in paths:
+            groups.setdefault(_pattern(path), []).append(path)
+        shares: list[list[str]] = [[] for _ in range(min(MOST_SHARES, 1 + len(paths) // 16))]
+        for group in sorted(groups.values(), key=lambda group: -sum(map(self.outline.size, group))):
+            min(shares, key=lambda share: sum(map(self.outline.size, share))).extend(group)
+        return [MeasureParts(case, tuple(share)) for share in shares if share]
+
+    def _measured(self, job: CaseJob) -> list[Measurement]:
+        assert isinstance(job, MeasureParts)
+        try:
+            return self.session.remembered(job)
+        except (JobFailed, NotApplicable) as error:  # one of them took the worker down
+            if len(job.paths) == 1:
+                return [Measurement.without_result(job.case.but(part=job.paths[0]), "crashed", str(error))]
+            halves = job.paths[::2], job.paths[1::2]
+            return [each for half in halves for each in self._measured(replace(job, paths=half))]
+
     def _measure_parts(self, case: Case, paths: tuple[str, ...]) -> list[Measurement]:
         """Each gets the inputs that it had in eager, so that no error comes from an earlier one."""
-        try:
-            return self.session.remembered(MeasureParts(case, paths)) if paths else []
-        except (JobFailed, NotApplicable) as error:  # one of them took the worker down
-            if len(paths) == 1:
-                return [Measurement.without_result(case.but(part=paths[0]), "crashed", str(error))]
-            middle = len(paths) // 2
-            return self._measure_parts(case, paths[:middle]) + self._measure_parts(case, paths[middle:])
+        self.session.ahead(jobs := self._part_jobs(case, paths))
+        found = {each.case.part: each for job in jobs for each in self._measured(job)}
+        return [found[path] for path in paths if path in found]
 
     def _is_regrouped(self, part: Measurement, judged: dict[str, Measurement]) -> bool:
         """Such as an activation that has moved into the layer before it."""
@@ -303,7 +320,7 @@ class ModelSearch:
     def _in_eager(self) -> Measurement:
         """Against a baseline, every module is judged."""
         base = self.base
-        parts = [MeasureParts(base, self._paths(base))] * bool(base.baseline and self._paths(base))
+        parts = self._part_jobs(base, self._paths(base)) if base.baseline else []
         self.session.ahead([Measure(base), *parts])
         whole = self.steadily(base)
         if whole.ran and (whole.faulty or base.baseline) and (found := self._located(whole)):
@@ -312,6 +329,12 @@ class ModelSearch:
                 ModelFault(Harm.IN_EAGER if is_lost else Harm.DIFFERS, *found, _direction(found[0]))
             )
         return whole
+
+    def _steady_ahead(self, case: Case) -> Case:
+        """A GPU's fused attention is apt to draw other masks, and each case would be compiled twice."""
+        outline = self.outline
+        is_apt = outline.is_random and outline.attends and outline.device == "cuda"
+        return case.but(steadied=PLAIN_ATTENTION) if is_apt else case
 
     def _cases(self, modes: tuple[str, ...]) -> list[Case]:
         """As the model compiles itself, if it does. As a whole too, unless it has chosen its modules."""
@@ -341,10 +364,10 @@ class ModelSearch:
             self.asked += [Measurement.without_result(case, "skipped", why) for case in cases]
             return
         generated = self._generated(own[0], axes)
-        jobs: list[CaseJob] = [Measure(case) for case in (own[0], *generated[:1])]
-        jobs += [MeasureParts(own[0], self._paths(own[0]))] * bool(
-            self._needs_parts(eager) and self._paths(own[0])
-        )
+        first = self._steady_ahead(own[0])
+        generated = [case if case.usage.eval_mode else self._steady_ahead(case) for case in generated]
+        jobs: list[CaseJob] = [Measure(case) for case in (own[0], first, *generated[:1])]
+        jobs += self._part_jobs(first, self._paths(first)) if self._needs_parts(eager) else []
         self.announce("compiling the model")
         self.session.ahead(jobs + [Measure(case) for case in (*own, *generated)])
         measured = dict(zip(own, map(self.steadily, own), strict=True))
@@ -355,4 +378,4 @@ class ModelSearch:
         for measurement in (*measured.values(), *self.probes):
             self._explain_what_is_new(measurement)
         if not self.faults and self._needs_parts(measured[own[0]]):
-            self._explain(measured[own[0]])
+            self._explain(self.steadily(first))

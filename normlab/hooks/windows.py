@@ -40,9 +40,10 @@ def only_compiling(window: tuple[int, int] | None) -> Iterator[list[Line]]:
         nodes = [node for node in module.graph.nodes if node.op.startswith("call_")]
         piece = {node: (at >= window[0]) + (at >= window[1]) for at, node in enumerate(nodes, len(operators))}
         operators.extend(map(_described, nodes))
-        split = split_module(module, module, piece.__getitem__, keep_original_order=True)
+        split: Any = split_module(module, module, piece.__getitem__, keep_original_order=True)
         if middle := getattr(split, "submod_1", None):
-            split.submod_1 = torch.compile(middle, backend=graph.compiler_fn)
+            del split.submod_1  # up to torch 2.11, Dynamo skips such a module unless a function calls it
+            split.submod_1 = torch.compile(lambda *args: middle(*args), backend=graph.compiler_fn)
 
         def run(*args: Any) -> Any:
             within.append(True)

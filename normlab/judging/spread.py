@@ -11,7 +11,7 @@ import torch
 
 from normlab.core.measurement import Comparison
 from normlab.judging.scale import unless_scaled
-from normlab.judging.sizes import APART, ordinary_size
+from normlab.judging.sizes import APART, ordinary_size, sample
 from normlab.judging.strength import GROSS, unless_weak
 from normlab.judging.tally import Expected, Tally, rounding_of, top_of
 from normlab.judging.tensors import as_rows, chunks_of
@@ -40,7 +40,10 @@ class Spread:
         # A mask may be the lowest number of its dtype, which is another in a wider copy.
         is_mask = written.isfinite() & (written.abs() >= 1.99 * top_of(written.dtype))
         self.true = as_rows(written.to(true.dtype).where(is_mask, true))
-        self._ordinary, self._natural = ordinary_size(self.true), natural
+        self._largest_usual = APART * max(ordinary_size(self.true), 1.0)  # a mask is large in any unit
+        sizes = sample(self.true)
+        self._ordinary = _rms(sizes[(sizes != 0) & self._is_usual(sizes)]).nan_to_num(0.0).item()
+        self._natural = natural
         self._slack = rounding_of(written.dtype) * (STEP_ROUNDINGS + 0.3 * math.sqrt(terms))
         # For rows and for columns: the RMS and the largest of their errors, in the draw that had the most.
         self._rows, self._columns = (true.new_zeros(2, size, dtype=self._work) for size in self.true.shape)
@@ -51,7 +54,7 @@ class Spread:
         self._is_zero = self._size <= GROSS * self._error.item() or not self._size
 
     def _is_usual(self, true: torch.Tensor) -> torch.Tensor:
-        return true.abs() <= APART * max(self._ordinary or math.inf, 1.0)  # a mask is large in any unit
+        return true.abs() <= self._largest_usual
 
     def _usual(self, rows: slice) -> torch.Tensor:
         true = self.true[rows].to(self._work)
@@ -127,4 +130,9 @@ class Spread:
         def share_along() -> float:
             return (self._along / (self._error * self._size * got.numel())).nan_to_num(0.0).item()
 
-        return unless_weak(unless_scaled(comparison, got, self.true, share_along, self._narrowest), dtype)
+        comparison = unless_weak(
+            unless_scaled(comparison, got, self.true, share_along, self._narrowest), dtype
+        )
+        return replace(
+            comparison, excused=0
+        )  # no tie excuses one here: they count against the strength alone

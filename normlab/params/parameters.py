@@ -44,6 +44,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "backward": values.flag,
     "tuned": values.flag,
     "fused_add": values.flag,
+    "real_shapes": values.flag,
     "huge": values.flag,
     "vary": values.axes,
     "sizes": values.named_sizes,

@@ -100,10 +100,9 @@ def _miscompiled(fault: ModelFault, search: ModelSearch) -> Finding:
     if names:
         span = names[0] if len(names) == 1 else f"the {len(names)} operators from {names[0]} to {names[-1]}"
         told.append(f"It is enough to compile {span}.")
-    lines, kernels = (
-        _lines(fault.operators, module.location or ""),
-        shown.evidence.analysed if fault.paths[0] else (),
-    )
+    own = {kernel for kernel, path in search.outline.launches if path == module.path}
+    lines = _lines(fault.operators, module.location or "")
+    kernels = [each for each in shown.evidence.analysed if each.kernel in own]
     told += [f"The module launches {listed(each.kernel for each in kernels)}."] * bool(kernels)
     location = kernels[0].definition if kernels else lines[0].location if lines else None
     finding = Finding.of(kind, " ".join(filter(None, told)), shown.case, location)

@@ -2,6 +2,7 @@
 
 from normlab.core.cases import DTYPES, MODEL, NO_DROPOUT, Case
 from normlab.core.finding import Finding
+from normlab.core.measurement import Comparison
 from normlab.report.script_parts import PACKAGE, assembled
 from normlab.session.session import Session
 from normlab.subjects.source import rendered, source_in
@@ -48,6 +49,14 @@ def capture_source(case: Case, files: dict[str, bytes]) -> str:
     )
 
 
+def _limit(wrong: Comparison) -> str:
+    """Eager has an error of its own, so the distance from it may go half way to the error that was seen."""
+    limit, error = wrong.limit_rms or 0, wrong.error_rms or 0
+    if error > limit:
+        return f"square().mean().sqrt() <= {(limit * error) ** 0.5:.2e}"
+    return f"abs().max() <= {0.7 * (wrong.max_abs or 0):.2e}"
+
+
 def with_script(finding: Finding, session: Session) -> Finding:
     case, limits, unsteady = finding.case, {}, {}
     if finding.kind == "weight-overwritten":  # it needs the layers around the module
@@ -56,12 +65,8 @@ def with_script(finding: Finding, session: Session) -> Finding:
         measurement = session.measure(case)
         faulty = sorted(measurement.faulty, key=lambda name: -measurement.tensors[name].excess)
         rows = {name: measurement.tensors[name] for name in faulty[:MOST_LIMITS]}
-        # Eager has an error of its own, which a limit on the distance from it must leave room for.
-        limits = {
-            name: float(f"{(each.limit_rms * each.error_rms) ** 0.5:.2e}")
-            for name, each in rows.items()
-            if each.limit_rms and each.error_rms and each.error_rms > each.limit_rms
-        }
+        limits = {name: _limit(each) for name, each in rows.items() if each.limit_rms and each.error_rms}
+        limits = limits if all(not each.nan + each.inf for each in rows.values()) else {}
         unsteady = measurement.evidence.unsteady
     files: dict[str, bytes] = {}
     return assembled(

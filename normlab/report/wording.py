@@ -27,7 +27,7 @@ _NAMES = {
     "liger": "Liger",
     "inductor": "Inductor",
     "cudnn": "cuDNN",
-    "two-launch": "ours in a distributed job",
+    "two-launch": "ours in two launches",
 }
 _OPS = {"layer_norm": "LayerNorm", "rms_norm": "RMSNorm"}
 

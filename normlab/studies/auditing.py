@@ -30,7 +30,7 @@ from normlab.worker.jobs import DescribeModel, MeasureParts
 AUDIT_MODES = ("compiled", "replay")
 AUDIT_TIMEOUT = 1800.0
 MOST_WORKERS = 4  # for training, a second shape, the modules alone, and inference
-ROOM = 0.6  # of the device's memory, for all of them
+ROOM = 0.9  # of the device's memory, for all of them
 
 
 def _as_in_the_caller(case: Case) -> Case:
@@ -98,7 +98,7 @@ def audit(
         raise UsageError("name a model to audit")
     with session.time_limit(parse("timeout", timeout)), steps("audit") as announce:
         session.notice_changes([case])
-        with session.workers(MOST_WORKERS if modes else 2):
+        with session.workers(MOST_WORKERS):
             session.expect_many_cases()
             session.import_ahead(case)
         announce("running the model in eager")

@@ -12,6 +12,7 @@ from normlab.core.errors import JobFailed, UsageError
 from normlab.core.measurement import Measurement
 from normlab.core.targets import public_name
 from normlab.params.parameters import parse
+from normlab.params.real_shapes import REAL_SHAPES
 from normlab.report.progress import progress
 from normlab.report.wording import op_name
 from normlab.session.session import shared_session
@@ -22,7 +23,7 @@ Implementations = dict[str, tuple[str, str]]  # a name, to a target and a mode
 CALL_SHAPE = (512, 768)
 # The host's speed drifts from second to second, so implementations take turns.
 CALL_TURNS = 5
-# In place of a mode: eager, with the wide backward that the shared kernel uses in a distributed job.
+# In place of a mode: eager, with the backward that the shared kernel uses on AMD and for the widest rows.
 TWO_LAUNCHES = "two launches"
 
 
@@ -112,6 +113,22 @@ def time_kernels(
     ]
     times = _timed(named)
     times.attrs["op"] = op_name(parse("op", op)) + " with a fused add" * parse("fused_add", fused_add)
+    return times
+
+
+def time_real_shapes(chosen: Implementations, dtype: str = "bf16") -> pd.DataFrame:
+    """GPU time of all four ops at real models' shapes. `held_out` marks those that were not tuned on."""
+    calls = [(shape, name) for shape in REAL_SHAPES for name in chosen]
+    dtype = parse("dtype", dtype)
+    jobs = [
+        (name, _job(chosen[name], dtype, (s.rows, s.width), s.op, s.fused_add, host=False))
+        for s, name in calls
+    ]
+    times = _timed(jobs)
+    shapes = [shape for shape, _ in calls for _ in ("forward", "backward")]
+    times.insert(0, "model", [shape.model for shape in shapes])
+    times.insert(1, "op", ["add_" * shape.fused_add + shape.op for shape in shapes])
+    times["held_out"] = [shape.is_held_out for shape in shapes]
     return times
 
 

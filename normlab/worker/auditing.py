@@ -29,7 +29,7 @@ from normlab.worker import measuring
 from normlab.worker.failures import failure
 from normlab.worker.models import Models
 
-COPIES = 14  # of the weights that one worker holds at its peak, in their own dtype
+COPIES = 9  # of the weights that one worker holds at its peak, in their own dtype
 
 
 def _location(function: Any) -> str | None:
@@ -121,15 +121,20 @@ def outline(models: Models, case: Case) -> Outline:
         lifted=tuple(each.path for each in models.built(case).patches.liftable),
         other_weights=other if 3 * len(other) > len(weights) + 1 else (),
         bytes_needed=COPIES * sum(each.nbytes for each in program.holdings.tensors.values())
-        + 12 * op.survey.most_alive,
+        + 5 * op.survey.most_alive,
     )
+
+
+def _another(size: int) -> int:
+    """A long one keeps its alignment, on which the compiler guards, so that one graph serves both."""
+    return size - 16 if size > 32 else size - 1 if size > 2 else size + 1
 
 
 def second_shape(models: Models, case: Case) -> Case | None:
     """Another batch size and, for sequences, another length, as far as the model takes them."""
     largest = max(models.programs(case)[0].given.values(), key=torch.Tensor.numel, default=torch.zeros(()))
     has_length = largest.ndim == 3 or (largest.ndim > 1 and not largest.is_floating_point())
-    sizes = [(f"dimension {at}", size - 1 if size > 2 else size + 1) for at, size in enumerate(largest.shape)]
+    sizes = [(f"dimension {at}", _another(size)) for at, size in enumerate(largest.shape)]
     sizes = sizes[: 1 + has_length]
     for chosen in dict.fromkeys([tuple(sizes), *((each,) for each in sizes)]) if sizes else ():
         program = models.programs(case.but(sizes=chosen))[0]

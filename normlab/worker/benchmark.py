@@ -1,8 +1,7 @@
 """Times a case, but only once its result has been judged: a dropped kernel looks very fast."""
 
-import os
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -17,7 +16,6 @@ from normlab.worker import memory
 from normlab.worker.calling import Call, WatchedStep, read
 
 Times = tuple[Measurement, dict[str, float]]
-_TWO_LAUNCHES = {"TRITON_LAYERNORM_COOPERATIVE": "0"}
 
 
 def _judged(function: Any, op: NormOp) -> Measurement:
@@ -79,11 +77,35 @@ def _checked_times(function: Callable[..., Any], op: NormOp, on_host: bool, adds
     return measurement, timing.device_seconds(call, leaves, upstream, adds)
 
 
+@contextmanager
+def _in_a_process_group() -> Iterator[None]:
+    """As in a distributed job, where a kernel may behave otherwise."""
+    distributed = torch.distributed
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        distributed.destroy_process_group()
+
+
+@contextmanager
+def _never_waiting() -> Iterator[None]:
+    from triton_layernorm import functional, plans
+
+    try:
+        with patch.object(plans, "MOST_WAITING", 0):
+            functional.forget_plans()
+            yield
+    finally:
+        functional.forget_plans()
+
+
 def checked_times(op: NormOp, on_host: bool, adds: bool = False, two_launches: bool = False) -> Times:
     """The function that is timed is the very one that was judged. Only right results are timed."""
     op.parameters = ()  # timed operands are plain tensors, and nn.Parameters would be compiled apart
     with (
-        patch.dict(os.environ, _TWO_LAUNCHES) if two_launches else nullcontext(),
+        _in_a_process_group(),
+        _never_waiting() if two_launches else nullcontext(),
         compiling(fused_add.with_add(op) if adds else op.function, op.case.mode) as (function, _),
     ):
         return _checked_times(function, op, on_host, adds)

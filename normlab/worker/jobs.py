@@ -127,7 +127,7 @@ class Time(CaseJob[tuple[Measurement, dict[str, float]]]):
     on_host: bool
     turn: int  # only tells repeats apart, since answers are remembered
     fused_add: bool = False
-    two_launches: bool = False  # the shared kernel's wide backward, as in a distributed job
+    two_launches: bool = False  # the shared kernel's wide backward, as on a GPU where it can't wait
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,9 @@ import faulthandler
 import os
 import signal
 import sys
+import threading
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
@@ -15,6 +17,21 @@ from normlab.core.errors import JobFailed, UsageError
 from normlab.worker.jobs import Job, Reply
 
 PR_SET_PDEATHSIG = 1
+
+
+def _wake_the_gpu() -> None:
+    """A context and Triton's helper take seconds, mostly outside Python, so they go beside the imports."""
+    import torch
+    import triton.compiler
+
+    def wake() -> None:
+        with suppress(Exception):  # the first job meets the same error, and reports it
+            torch.zeros(1, device="cuda")
+            triton.runtime.driver.active.get_current_target()
+            vars(triton.runtime.cache).get("triton_key", str)()
+
+    if torch.cuda.is_available():
+        threading.Thread(target=wake, daemon=True).start()
 
 
 def serve(descriptor: int, parent: int) -> None:
@@ -29,6 +46,7 @@ def serve(descriptor: int, parent: int) -> None:
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
 
+    _wake_the_gpu()
     from normlab.subjects.errors import error_text, raise_if_host
     from normlab.worker import importing
     from normlab.worker.handlers import Handlers
@@ -48,6 +66,9 @@ def serve(descriptor: int, parent: int) -> None:
         except Exception as error:
             raise_if_host(error)
             raise JobFailed(error_text(error)) from None
+        finally:
+            if not handlers.is_spoiled():
+                handlers.builder.models.put_back()
 
     while True:
         try:

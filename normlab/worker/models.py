@@ -144,9 +144,8 @@ class Models:
             raise UsageError("the model and its example hold no tensor")
         if case.baseline:
             _refuse_unfit(plain, arguments, "reference")
-            dtypes = [each.dtype for each in Holdings(plain).tensors.values()]
-            built.reference = Built(plain, arguments, holdings := in_the_dtypes_of(built.holdings, plain))
-            built.reference.is_cast = dtypes != [each.dtype for each in holdings.tensors.values()]
+            cast = in_the_dtypes_of(built.holdings, plain)
+            built.reference = Built(cast, arguments, Holdings(cast), is_cast=cast is not plain)
             built.patches = Patches(surroundings.changed_since(before), before)
             if self.adopted.changes and _launches_kernels(built.reference, case):
                 built.patches = Patches(
@@ -160,6 +159,13 @@ class Models:
             self._built, self._ops = {}, OrderedDict()  # frees the last one first
             self._built[key] = self._build(case)
         return self._built[key]
+
+    def put_back(self) -> None:
+        """A loaded object serves later jobs too, which must not find it nudged or trained."""
+        for built in self._built.values():
+            for each in filter(None, (built, built.reference)):
+                each.holdings.reset()
+            torch.cuda.empty_cache()  # other workers share the GPU
 
     @contextmanager
     def eagerly(self, case: Case, device: str, is_reference: bool = False) -> Iterator[None]:

@@ -9,7 +9,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from normlab.emulation import building
-from triton_layernorm import launch, plans
+from triton_layernorm import launch, plans, tuning
 from triton_layernorm.functional import forget_plans
 from triton_layernorm.tuning import Hardware
 
@@ -84,17 +84,20 @@ class Launch(NamedTuple):
             driver.set_active(before)
 
 
-def launches_of(work, gpu):
+def launches_of(work, gpu, is_small=False):
     """What `work`, which uses CPU tensors, would launch on that GPU. No kernel runs."""
     launches = []
 
     def record(kernel, *arguments, grid, warmup, **options):
-        launches.append(Launch(gpu, kernel, grid[0], arguments, options))
+        launches.extend([Launch(gpu, kernel, grid[0], arguments, options)] * bool(grid[0]))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(JITFunction, "run", record)
         for module in (launch, plans):
             patch.setattr(module, "hardware_of", lambda device: GPUS[gpu].hardware)
+        if not is_small:
+            patch.setattr(tuning, "most_short_rows", lambda short: 0)
+            patch.setattr(tuning, "is_small", lambda rows, width: False)
         forget_plans()
         try:
             work()
@@ -107,7 +110,7 @@ def threads(built):
     return built.metadata.num_warps * built.metadata.target.warp_size
 
 
-def launches_of_training(norm, width, dtype, gpu, **options):
-    """The options are those of `Norm.inputs`."""
+def launches_of_training(norm, width, dtype, gpu, is_small=False, **options):
+    """With the kernels for many rows, or else those for few. The options are those of `Norm.inputs`."""
     inputs = norm.inputs(3, width, dtype, "cpu", **options)
-    return launches_of(lambda: norm.results(inputs), gpu)
+    return launches_of(lambda: norm.results(inputs), gpu, is_small)

@@ -22,7 +22,11 @@ EVERYTHING = os.environ.get("NORMLAB_ALL_BUILDS") == "1"
 
 
 def _assert_fits(gpu, norm, direction, width, dtype, **other_dtypes):
-    launches = launches_of_training(norm, width, dtype, gpu, **other_dtypes)
+    launches = [
+        each
+        for is_small in (False, True)
+        for each in launches_of_training(norm, width, dtype, gpu, is_small, **other_dtypes)
+    ]
     chosen = [launch for launch in launches if launch.name.startswith(direction)]
     assert chosen
     for launch in chosen:

@@ -7,14 +7,7 @@ import torch
 from gpu_builds import launches_of, launches_of_training
 from norms import ADD_RMS_NORM, LAYER_NORM, RMS_NORM
 
-from triton_layernorm.cooperation import SWITCH
-
 long = pytest.mark.long
-
-
-@pytest.fixture(autouse=True)
-def cooperative(monkeypatch):
-    monkeypatch.setenv(SWITCH, "1")
 
 
 def _forward_and_backward(width, norm=LAYER_NORM):
@@ -36,11 +29,11 @@ def test_forward_moves_vectors(width, vector):
     + [pytest.param(ADD_RMS_NORM, width, marks=long) for width in (4096, 65536)],
     ids=str,
 )
-def test_backward_prefetches_and_has_no_atomics(norm, width):
+def test_backward_prefetches_and_adds_nothing_with_atomics(norm, width):
     _, backward = _forward_and_backward(width, norm)
     ptx, tensors = backward.build().asm["ptx"], 3 if norm.adds else 2
     assert ptx.count("cp.async.c") >= tensors * backward.constants["CHUNKS"] * backward.constants["STAGES"]
-    assert not re.search(r"\b(atom|red)\.", ptx)
+    assert len(re.findall(r"\b(?:atom|red)\.", ptx)) == ("sliced" in backward.name)  # its number
 
 
 @pytest.mark.parametrize("norm", [LAYER_NORM, pytest.param(ADD_RMS_NORM, marks=long)], ids=str)
@@ -72,3 +65,16 @@ def test_strided_rows_are_summed_in_the_order_of_contiguous_ones(norm, width):
     inputs = norm.inputs(3, width, torch.bfloat16, "cpu")
     strided = torch.empty(3, width + 8, dtype=torch.bfloat16)[:, :width]
     assert sums(inputs | {"x": strided}) == sums(inputs) and all(sums(inputs))
+
+
+@pytest.mark.parametrize("is_small", [False, True])
+@pytest.mark.parametrize("width", [768, pytest.param(32768, marks=long)])
+def test_a_kernel_that_starts_early_waits_before_it_touches_memory(width, is_small):
+    for launch in launches_of_training(ADD_RMS_NORM, width, torch.bfloat16, "sm_90", is_small):
+        first = re.search(
+            r"griddepcontrol.wait|\.global|cp\.async",
+            launch.build().asm["ptx"].partition(".entry")[2].partition("{")[2],
+        )
+        is_bounded = launch.name in ("backward", "backward_sliced")
+        assert launch.options.get("launch_pdl", False) == (first[0] == "griddepcontrol.wait") != is_bounded
+        assert "launch_cooperative_grid" not in launch.options

@@ -65,7 +65,7 @@ def forget_plans():
     [((), ["forward", "backward", "finish"]), (("dw", "db"), ["forward", "backward"])],
 )
 def test_a_launch_hook_sees_every_launch_and_no_needless_one(frozen, kernels):
-    inputs = random_inputs(9, 768, torch.bfloat16, "cuda")
+    inputs = random_inputs(900, 768, torch.bfloat16, "cuda")
     results(ours, inputs, frozen)
     seen = []
     with _setting(knobs.runtime, "launch_enter_hook", lambda metadata: seen.append(metadata.get()["name"])):
@@ -74,7 +74,7 @@ def test_a_launch_hook_sees_every_launch_and_no_needless_one(frozen, kernels):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [768, 40000])
+@pytest.mark.parametrize("width", [768, 16384, 40000])
 def test_the_row_count_causes_no_compiling(width, forget_plans):
     results(ours, random_inputs(7, width, torch.bfloat16, "cuda"))
     compiled = []

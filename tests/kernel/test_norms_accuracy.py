@@ -104,15 +104,15 @@ def test_a_rows_bits_do_not_depend_on_the_number_of_rows(width, norm, device):
         )
 
 
-@pytest.mark.parametrize("norm", NORMS, ids=str)
-@pytest.mark.parametrize("width", [128, 4097, 32768])
-def test_a_gpu_gets_the_same_kernels_for_any_number_of_rows(width, norm):
-    def kernels(rows):
-        inputs = norm.inputs(rows, width, BF16, "cpu")
-        launches = launches_of(lambda: norm.results(inputs), "sm_90")
-        return [(each.name, each.constants, each.options) for each in launches]
-
-    assert kernels(1) == kernels(50) != []
+@gpu
+@pytest.mark.parametrize("norm", [NORMS[0], ADD_RMS_NORM], ids=str)
+@pytest.mark.parametrize("width", [24, 96, 384, 1001, 1280, 4096, 4097, 5376, 12288, 16384, 24001, 32768])
+@pytest.mark.parametrize("other_dtypes", [{}, {"weight": FP32, "bias": FP32}], ids=["bf16", "mixed"])
+def test_the_kernels_for_few_rows_give_the_bits_of_those_for_many(other_dtypes, width, norm):
+    inputs = norm.inputs(2**22 // width + 600, width, BF16, "cuda", **other_dtypes)
+    whole = norm.results(inputs)
+    part = norm.assert_accurate({name: each[:7] if each.ndim == 2 else each for name, each in inputs.items()})
+    assert_same_bits({"y": part["y"], "dx": part["dx"]}, {"y": whole["y"][:7], "dx": whole["dx"][:7]})
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in the interpreter

@@ -2,16 +2,18 @@
 
 import copy
 import inspect
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
 from layernorm_checks import DTYPES, assert_same_bits, op_info, training_losses
-from norms import ADD_LAYER_NORM, ADD_RMS_NORM, LAYER_NORM, OTHER_NORMS, RMS_NORM
+from norms import ADD_LAYER_NORM, ADD_RMS_NORM, LAYER_NORM, NORMS, OTHER_NORMS, RMS_NORM
 from torch._inductor import config as inductor_config
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
-from triton_layernorm import LayerNorm, RMSNorm, add_layer_norm, add_rms_norm, ops, rms_norm
+from triton_layernorm import LayerNorm, RMSNorm, add_layer_norm, add_rms_norm, ops, replace_norms, rms_norm
 
 long, gpu = pytest.mark.long, pytest.mark.gpu
 BF16, _, FP32 = DTYPES
@@ -235,14 +237,9 @@ class _AddThenNorm(torch.nn.Module):
         return hidden + self.layer.mlp(normalised)
 
 
-def _with_our_norms(model, offset):
+def _with_our_norms(model):
     model = copy.deepcopy(model)
-    for path, theirs in list(model.named_modules()):
-        if type(theirs).__name__.endswith("RMSNorm"):
-            norm = RMSNorm(theirs.weight.shape, model.config.rms_norm_eps, weight_offset=offset)
-            norm.weight = theirs.weight
-            model.set_submodule(path, norm)
-    assert sum(isinstance(module, RMSNorm) for module in model.modules()) == 3
+    assert len(replace_norms(model).replaced) == 3
     model.model.layers[0] = _AddThenNorm(model.model.layers[0])
     return model
 
@@ -256,7 +253,7 @@ def test_a_language_model_trains_to_the_same_loss(family, compiled, device):
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 48}
     config = getattr(transformers, f"{family}Config")(**sizes, **heads)
     original = getattr(transformers, f"{family}ForCausalLM")(config).to(device)
-    swapped = _with_our_norms(original, offset=float(family == "Gemma"))
+    swapped = _with_our_norms(original)
     if compiled:
         # On a CPU, Inductor would spend a minute building C++ for the rest of the model.
         swapped = torch.compile(
@@ -267,3 +264,39 @@ def test_a_language_model_trains_to_the_same_loss(family, compiled, device):
     expected = training_losses(original, tokens)
     assert expected[-1] < 0.75 * expected[0]
     assert training_losses(swapped, tokens) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("norm", NORMS, ids=str)
+@pytest.mark.parametrize("by_operator", [False, True])
+@pytest.mark.parametrize(
+    "change", [torch.Tensor.float, lambda weight: weight[:8].clone()], ids=["recast", "resized"]
+)
+def test_a_weight_that_changed_between_the_passes_raises(change, by_operator, norm, device):
+    inputs = norm.inputs(6, 32, torch.bfloat16, device)
+    norm.results(inputs)  # so that there is a precedent
+    weight = inputs["weight"].requires_grad_()
+    with FlopCounterMode(display=False) if by_operator else nullcontext():
+        y = norm.call(inputs["x"], weight, inputs.get("bias"), inputs.get("residual"))[0]
+    weight.data = change(weight.data)
+    with pytest.raises(RuntimeError, match="Expected weight to be as in forward"):
+        y.backward(inputs["dy"])
+
+
+@pytest.mark.parametrize("norm", NORMS, ids=str)
+def test_a_gradient_with_no_storage_counts_as_zeros(norm, device):
+    inputs = norm.inputs(6, 32, torch.float32, device)
+    norm.results(inputs)
+    x, weight = inputs["x"].requires_grad_(), inputs["weight"].requires_grad_()
+    sum(
+        each.sgn().sum() for each in norm.call(x, weight, inputs.get("bias"), inputs.get("residual"))
+    ).backward()
+    assert not x.grad.any() and not weight.grad.any()
+
+
+def test_a_weight_whose_storage_was_freed_raises(device):
+    inputs = RMS_NORM.inputs(6, 32, torch.float32, device)
+    RMS_NORM.results(inputs)
+    (y,) = RMS_NORM.call(inputs["x"].requires_grad_(), inputs["weight"])
+    inputs["weight"].untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="not allocated"):
+        y.backward(inputs["dy"])

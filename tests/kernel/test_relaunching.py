@@ -10,7 +10,6 @@ from norms import ADD_LAYER_NORM, NORMS
 from triton.runtime.jit import JITFunction
 
 from triton_layernorm import launch, plans
-from triton_layernorm.cooperation import SWITCH
 from triton_layernorm.functional import forget_plans
 
 
@@ -62,10 +61,9 @@ def relaunches_on(monkeypatch):
     forget_plans()
 
 
-def _call_in_every_way(norm, width, monkeypatch):
-    ways = product((2, 5), (0, 8, 1), ("0", "1"), (torch.bfloat16, torch.float32))
-    for rows, padding, cooperative, residual in ways:
-        monkeypatch.setenv(SWITCH, cooperative)
+def _call_in_every_way(norm, width):
+    ways = product((2, 5, 300), (0, 8, 1), (torch.bfloat16, torch.float32))
+    for rows, padding, residual in ways:
         inputs = norm.inputs(rows, width, torch.bfloat16, "cpu", residual=residual)
         inputs["x"] = torch.empty(rows, width + padding, dtype=torch.bfloat16)[:, :width]
         for frozen in [(), ("x",), ("weight", "bias")]:
@@ -80,11 +78,11 @@ def test_a_kernel_is_only_relaunched_with_what_it_was_built_for(
 ):
     monkeypatch.setattr(launch, "_KNOWS_C_LAUNCHER", c_launcher)
     relaunches = relaunches_on("sm_90")
-    _call_in_every_way(norm, width, monkeypatch)
+    _call_in_every_way(norm, width)
     assert relaunches
 
 
-def test_on_amd_triton_specialises_every_launch(relaunches_on, monkeypatch):
+def test_on_amd_triton_specialises_every_launch(relaunches_on):
     relaunches = relaunches_on("gfx942")
-    _call_in_every_way(ADD_LAYER_NORM, 64, monkeypatch)
+    _call_in_every_way(ADD_LAYER_NORM, 64)
     assert not relaunches

@@ -36,13 +36,14 @@ batch = {"input_ids": tokens, "labels": tokens}
 
 print(results := normlab.audit(patched, batch, reference=plain))
 results.assert_ok()
-assert set(results.one().evidence.launches) >= KERNELS and "The reference launches" not in repr(results)
+assert set(results.one().evidence.launches) >= KERNELS and "reference launches" not in " ".join(results.gaps)
 
 path = "base_model.model.model.layers.1.post_attention_layernorm"
 patched.get_submodule(path).variance_epsilon = 1e-5
 print(results := normlab.audit(patched, batch, reference=plain))
 assert [each.modules for each in results.faults] == [(path,)]
 
-print(results := normlab.audit(patched, batch, vary="sizes,calls" if DEVICE == "cuda" else "none"))
+print(results := normlab.audit(patched, batch, "compiled", vary="none"))
 assert set(results.one(mode="eager").evidence.launches) >= KERNELS
-assert "Triton launches were compiled" in repr(results) and "never reached the compiler" in repr(results)
+assert "Triton launches were compiled" in results.scope
+assert "never reached the compiler" in " ".join(results.gaps)

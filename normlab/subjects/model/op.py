@@ -73,13 +73,14 @@ class ModelOp(Op):
         self.written, self.parameters = tuple(program.written), tuple(program.parameters)
         self.gradient_names = {name: f"{name}.grad" for name in program.trainable}
         self.upstream_names = program.roles()[1]
-        self._truth_in = partial(ModelTruth, reference, survey, around=around_reference)
+        wide = torch.float32 if self.dtype.itemsize == 2 else torch.float64
+        self._truth_in = partial(ModelTruth, reference, survey, wide=wide, around=around_reference)
         self.model_truth = self._truth_in(torch.float16 if self.products else self.dtype)
         self._theirs = {unwrapped(name): name for name in self.model_truth.as_written}
 
     def _match(self, parts: dict[str, Any], theirs: dict[str, Any]) -> None:
         shared = start_both_backwards(self.program, parts, self.reference, theirs)
-        self._forms = {name: getattr(parts[name], "dtype", parts[name]) for name in shared}
+        self._forms = {name: torch.Tensor if torch.is_tensor(parts[name]) else parts[name] for name in shared}
         self._unshared = [
             name for name, each in parts.items() if torch.is_tensor(each) and name not in shared
         ]
@@ -150,12 +151,8 @@ class ModelOp(Op):
     def outputs(self, result: dict[str, Any]) -> tuple[Tensors, Tensors]:
         for name, form in self._forms.items():
             part = result.get(name)
-            if isinstance(form, torch.dtype) != torch.is_tensor(part) or (
-                isinstance(form, _PLAIN) and part != form
-            ):
-                raise Malformed(
-                    f"{name} is {part!r:.40}, where eager gives {form!r:.40}", Reason.NOT_A_TENSOR
-                )
+            if (form is torch.Tensor) != torch.is_tensor(part) or (isinstance(form, _PLAIN) and part != form):
+                raise Malformed(f"{name} is {part!r:.40}, unlike in eager", Reason.NOT_A_TENSOR)
         tensors = {name: part for name, part in result.items() if torch.is_tensor(part)}
         return tensors, {}
 

@@ -79,13 +79,18 @@ def counterpart(path: str, other: Holdings) -> str | None:
     return next((each for each in other.modules if unwrapped(each) == unwrapped(path)), None)
 
 
-def in_the_dtypes_of(model: Holdings, reference: Any) -> Holdings:
+def in_the_dtypes_of(model: Holdings, reference: Any) -> Any:
     """A reference may be wider than the model, but its modules must take the model's activations."""
     dtypes = {unwrapped(name): each.dtype for name, each in model.tensors.items() if each.is_floating_point()}
-    for name, tensor in Holdings(reference).tensors.items():
-        if tensor.is_floating_point() and dtypes.get(unwrapped(name), tensor.dtype) != tensor.dtype:
-            tensor.data = tensor.data.to(dtypes[unwrapped(name)])
-    return Holdings(reference)
+    owned = reference.state_dict(keep_vars=True) if isinstance(reference, torch.nn.Module) else {}
+    owned |= dict(reference.named_buffers()) if owned else {}
+    cast = {}
+    for name, tensor in owned.items():
+        if torch.is_tensor(tensor) and dtypes.get(unwrapped(name), tensor.dtype) != tensor.dtype:
+            values = tensor.detach().to(dtypes[unwrapped(name)])
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            cast[id(tensor)] = torch.nn.Parameter(values, tensor.requires_grad) if is_parameter else values
+    return copy.deepcopy(reference, cast) if cast else reference
 
 
 def start_both_backwards(

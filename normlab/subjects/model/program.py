@@ -117,15 +117,11 @@ class Program:
         for name, tensor in self.holdings.tensors.items() if change else ():
             if change and tensor.is_floating_point():
                 tensor.data = change(name, tensor.data)
-        given = copies(self.given)
+        given = copies(self.given) | {f"{name}.grad": each.clone() for name, each in self.upstream.items()}
         given |= {
             name: change(name, each) for name, each in given.items() if change and each.is_floating_point()
         }
-        return (
-            self.holdings.tensors
-            | given
-            | {f"{name}.grad": each.clone() for name, each in self.upstream.items()}
-        )
+        return self.holdings.tensors | given
 
     def _batch(self, tensors: Tensors) -> Arguments:
         shared = {id(each): each for each in self.holdings.modules.values()}

@@ -21,6 +21,7 @@ from normlab.subjects.op import Tensors
 
 PAIRS = (2, 6)  # of opposite nudges: at first, and after a doubt
 SHOVES = 8  # pairs of larger ones, which cross any tie that rounding could
+LEAST_STEP = 1e-5  # of a row's size
 MOST_UNSTEADY = 0.6  # of the rows. Beyond it, they are the usual error
 AGREES_WITHIN = 3.0  # times the effect of a nudge. Beyond it, the wider copy computes something else
 LONG_SUM_ERROR = 1e-3  # in fp32, which no nudge reveals. GPT-2's sums over its vocabulary cost about 1e-4
@@ -41,9 +42,11 @@ class ModelTruth:
         program: Program,
         survey: Survey,
         narrowest: torch.dtype,
+        wide: torch.dtype,
         around: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         self._program, self._survey, self._narrowest, self._around = program, survey, narrowest, around
+        self._wide = wide
         self.no_wider_copy = ""  # why eager is the truth, if it is
         self.unsteady: Tensors = {}  # for an output, the rows in which rounding decides a choice
         self._estimates: dict[str, Spread | Range] = {}
@@ -57,14 +60,18 @@ class ModelTruth:
             return self._program.step(self._program.function, self._program.inputs(change), backward)
 
     def _nudged(self, seed: int, roundings: float, backward: bool = True) -> Tensors:
-        """Weights are moved in the precision that they are used in, and other tensors in their own."""
+        """Weights and upstream gradients move in the model's precision, and other tensors in their own."""
         program, generators = self._program, dict[torch.device, torch.Generator]()
 
         def moved(name: str, tensor: torch.Tensor) -> torch.Tensor:
             is_weight = isinstance(program.holdings.tensors.get(name), torch.nn.Parameter)
             if not dtype_name(tensor.dtype) or (not is_weight and is_whole(tensor)):  # a mask, or labels
                 return tensor
-            is_used_so = is_weight or (name in program.given and not program.holdings.tensors)
+            is_used_so = (
+                is_weight
+                or name.endswith(".grad")
+                or (name in program.given and not program.holdings.tensors)
+            )
             size = roundings * torch.finfo(self._narrowest if is_used_so else tensor.dtype).eps / 2
             generator = generators.setdefault(tensor.device, torch.Generator(tensor.device).manual_seed(seed))
             noise = torch.empty_like(tensor).normal_(generator=generator)
@@ -107,7 +114,9 @@ class ModelTruth:
                     sizes = as_rows(step).float().nan_to_num(0.0, 0.0, 0.0).norm(dim=1)
                     if step.is_floating_point():
                         sizes = (sizes / as_rows(self.as_written[name]).float().norm(dim=1)).nan_to_num(0.0)
-                        sizes = sizes > 4 * sizes.median().clamp_min(torch.finfo(self._narrowest).eps)
+                        sizes = sizes > 4 * sizes.median().clamp_min(
+                            max(torch.finfo(self._narrowest).eps, LEAST_STEP)
+                        )
                     by_count[len(sizes)] = by_count.get(len(sizes), False) | sizes.bool()
         for name in outputs:
             shape = self.as_written[name].shape[:-1]
@@ -159,10 +168,7 @@ class ModelTruth:
         return not ratios or median(ratios) <= 1
 
     def _true_results(self, nudged: Tensors) -> Tensors:
-        is_sixteen = any(
-            each.element_size() == 2 for each in self.as_written.values() if each.is_floating_point()
-        )
-        wide = torch.float32 if is_sixteen else torch.float64
+        wide = self._wide
         wider = self._wider_results(wide)
         if not isinstance(wider, str) and self._agrees(wider, nudged):
             return wider

@@ -2,7 +2,7 @@
 
 from normlab.report.error_plots import error_map, error_ratios, histograms
 from normlab.report.release_plot import version_map
-from normlab.report.study_plots import call_cost, errors_by_depth, loss_curves, share_of_ceiling
+from normlab.report.study_plots import call_cost, errors_by_depth, loss_curves, real_shapes, share_of_ceiling
 
 __all__ = [
     "call_cost",
@@ -11,6 +11,7 @@ __all__ = [
     "errors_by_depth",
     "histograms",
     "loss_curves",
+    "real_shapes",
     "share_of_ceiling",
     "version_map",
 ]

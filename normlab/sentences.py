@@ -22,7 +22,7 @@ from normlab.report.sentences import (
     specimens,
     verdicts,
 )
-from normlab.report.speed_sentences import call_cost, speed
+from normlab.report.speed_sentences import call_cost, real_shapes, speed
 
 __all__ = [
     "both_faults",
@@ -36,6 +36,7 @@ __all__ = [
     "outcome",
     "output_statistics",
     "precision",
+    "real_shapes",
     "remedies",
     "root_cause",
     "rounding",

@@ -3,18 +3,22 @@ notebooks:
   - notebook: 05_performance
     name: 05_bf16
     parameters:
-      peers: torch, inductor, liger, cudnn, two-launch
+      peers: torch, inductor, liger, cudnn
+  - notebook: 05_performance
+    name: 05_real_shapes
+    parameters:
+      real_shapes: true
   - notebook: 05_performance
     name: 05_rms_norm
     parameters:
       op: rms_norm
-      peers: torch, inductor, liger, cudnn, two-launch
+      peers: torch, inductor, liger, cudnn
   - notebook: 05_performance
     name: 05_rms_norm_with_add
     parameters:
       op: rms_norm
       fused_add: true
-      peers: torch, inductor, two-launch
+      peers: torch, inductor
   - notebook: 05_performance
     name: 05_other_dtypes
     parameters:

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import safetensors
 import torch
 from safetensors.torch import save_file
 
@@ -152,3 +153,18 @@ def test_a_fault_keeps_its_kind_on_captured_input():
     assert any(seen.faulty for seen in results) and [finding.kind for finding in results.faults] == [
         "padding-in-variance"
     ]
+
+
+@pytest.mark.parametrize("side", [3, 8])
+def test_capture_takes_a_norm_over_channels_and_a_default_eps(side, tmp_path):
+    class LayerNorm2d(torch.nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+    model, x = torch.nn.Sequential(LayerNorm2d(8), torch.nn.RMSNorm(side)), torch.randn(2, 8, side, side)
+    with normlab.capture(model, tmp_path / "norms.safetensors"):
+        model(x)
+    with safetensors.safe_open(tmp_path / "norms.safetensors", "pt") as saved:
+        assert torch.equal(saved.get_tensor("0.x"), x.movedim(1, -1).reshape(-1, 8))
+        assert saved.metadata() == {"0.op": "layer_norm", "1.op": "rms_norm"}
+        assert saved.get_tensor("1.eps") == torch.finfo(torch.float32).eps

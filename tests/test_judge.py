@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from normlab import Case
 from normlab.core.measurement import Reason
-from normlab.judging.noise import Noise
+from normlab.judging.spread import Spread
 from normlab.subjects.norm.binding import bind
 from normlab.subjects.norm.op import NormOp
 from plain_ops import DEVICE, OPS, Judge, example, in_fp32, sound_ways
@@ -232,8 +232,9 @@ def test_an_rms_norm_may_leave_a_rounding_of_its_row_in_an_element_near_zero():
 
 def test_a_models_tensor_has_no_verdict_where_noise_drowns_it():
     true = randn(64, 64).double()
-    noise = Noise(true, true.bfloat16(), BF16)
-    assert noise.compare(true.bfloat16()).verdict == "ok"
-    noise.add_nudged((true + 0.2 * randn(64, 64, seed=1)).bfloat16())
-    assert noise.compare(true.bfloat16()).reason == Reason.WEAK
-    assert noise.compare(3 * true.bfloat16()).verdict == "wrong"
+    spread = Spread(true, true.bfloat16(), BF16, terms=1, natural=0.0)
+    assert spread.compare(true.bfloat16()).verdict == "ok"
+    spread.add_draw((true + 0.2 * randn(64, 64, seed=1)).bfloat16())
+    assert spread.compare((true + 0.1 * randn(64, 64, seed=2)).bfloat16()).reason == Reason.WEAK
+    assert spread.compare(1.1 * true.bfloat16()).verdict == "wrong"  # noise averages out of a factor
+    assert spread.compare(3 * true.bfloat16()).verdict == "wrong"

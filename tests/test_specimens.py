@@ -24,7 +24,8 @@ def check(kind, dtypes=None):
 
 
 def test_every_kind_has_a_specimen():
-    assert set(KINDS) < set(FAULT_KINDS) < set(SPECIMENS)
+    assert set(KINDS) < set(FAULT_KINDS)
+    assert set(FAULT_KINDS) - set(SPECIMENS) == {"differs"}  # that takes two models
 
 
 @pytest.mark.sweep

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import normlab
-from normlab import plots
+from normlab import plots, sentences
 from normlab.core.errors import JobFailed
+from normlab.params.real_shapes import REAL_SHAPES, RealShape
 from normlab.studies import speed
 from normlab.studies.speed import _over_turns
 from normlab.subjects.norm import fused_add, timing
@@ -99,6 +100,7 @@ def study(monkeypatch):
     return seen
 
 
+REAL_OPS = [(op, adds) for op in ("layer_norm", "rms_norm") for adds in (False, True)]
 on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the study itself")
 
 
@@ -147,3 +149,26 @@ def test_rms_norm_is_timed_on_both_backward_paths(adds):
     chosen = normlab.implementations("triton", peers="inductor,two-launch")
     times = normlab.time_kernels(chosen, 16384, op="rms_norm", fused_add=adds)
     assert times.share.between(0.05, 1.2).all(), times
+
+
+@on_a_cpu
+def test_real_shapes_are_set_beside_the_best_peer_and_only_those_held_out_count(study, monkeypatch):
+    shapes = [
+        RealShape(f"model {at}", op, adds, 3, 16 + at, at > 0) for at, (op, adds) in enumerate(REAL_OPS)
+    ]
+    monkeypatch.setattr(speed, "REAL_SHAPES", shapes)
+    times = normlab.time_real_shapes(normlab.implementations("triton", peers="torch,liger"), "fp32")
+    assert [(job.case.op, job.fused_add) for job in study.jobs[::3]] == REAL_OPS
+    is_own = times.implementation == "triton"
+    times.loc[is_own, "microseconds"] /= times.width[is_own].map({16: 100, 17: 8, 18: 2, 19: 0.5})
+    assert "At 3 shapes" in (told := sentences.real_shapes(times, "triton"))
+    assert "2.00 forward, and 0.50 at the worst" in told
+    times.attrs["environment"] = normlab.environment()
+    assert len(plots.real_shapes(times, "triton").axes[0, 0].patches) == 4
+
+
+def test_half_of_the_real_shapes_of_each_op_are_held_out():
+    assert len({(each.rows, each.width) for each in REAL_SHAPES}) == len(REAL_SHAPES) >= 30
+    for op in REAL_OPS:
+        held_out = [each.is_held_out for each in REAL_SHAPES if (each.op, each.fused_add) == op]
+        assert 2 * sum(held_out) == len(held_out) > 0

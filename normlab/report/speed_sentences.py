@@ -38,6 +38,33 @@ def speed(times: pd.DataFrame, own: Collection[str]) -> str:
     return f"{told} Timings are missing for {untimed}." if untimed else told
 
 
+def leads(times: pd.DataFrame, own: str) -> pd.DataFrame:
+    """From `time_real_shapes`: for each shape and pass, the best peer's time over that of `own`."""
+    keys = ["held_out", "op", "model", "rows", "width", "pass"]
+    peers = times[~times["implementation"].isin([own, "two-launch"])].dropna(subset="microseconds")
+    best = peers.sort_values("microseconds").drop_duplicates(keys)
+    best = best.rename(columns={"implementation": "peer", "microseconds": "peer_microseconds"})
+    table = times[times["implementation"] == own][[*keys, "microseconds"]]
+    table = table.merge(best[[*keys, "peer", "peer_microseconds"]], how="left")
+    table["lead"] = table["peer_microseconds"] / table["microseconds"]
+    table.attrs = times.attrs
+    return table
+
+
+def real_shapes(times: pd.DataFrame, own: str) -> str:
+    """From `time_real_shapes`. Only the shapes that were held out of the tuning count."""
+    table = leads(times, own)
+    table = table[table["held_out"]]
+    told = [
+        f"{_mean_share(rows['lead'])} {direction}, and {rows['lead'].min():.2f} at the worst"
+        for direction, rows in table.groupby("pass", sort=False)
+    ]
+    return (
+        f"At {table['model'].nunique()} shapes of real models that were not tuned on, the best peer's time "
+        f"over that of {wording.name(own)} is {'; and '.join(told)}."
+    )
+
+
 def call_cost(calls: pd.DataFrame) -> str:
     """From `time_calls`."""
     told = []

@@ -8,6 +8,7 @@ import pandas as pd
 from normlab.core.modes import REPLAY_NOTE
 from normlab.report import wording
 from normlab.report.canvas import COLOURS, Picture, canvas, legend, line_style, literal, side_by_side
+from normlab.report.speed_sentences import leads
 
 _USUAL_IMPLEMENTATIONS = ("triton", "torch", "inductor", "liger", "cudnn", "two-launch")
 
@@ -46,7 +47,7 @@ def share_of_ceiling(times: pd.DataFrame) -> Picture:
     styles = _style_numbers(names)
     note = (
         "1.0 is the speed of an elementwise op that moves the same bytes. Medians of CUDA-graph replays over "
-        f"about {times['elements'].max():,} elements. Marks are set side by side. "
+        f"about {times['elements'].max():,} elements. "
         "A gap is a result that was wrong or could not run."
     )
     title = f"Speed of {times.attrs.get('op', 'a norm')}, as a share of the memory ceiling"
@@ -58,7 +59,7 @@ def share_of_ceiling(times: pd.DataFrame) -> Picture:
         ):
             axis = picture.axes[2 * dtypes.index(dtype) + ("forward", "backward").index(direction), 0]
             series = series.sort_values("width")
-            places = series["width"].map(widths.index) + side_by_side(names.index(implementation), len(names))
+            places = series["width"].map(widths.index)
             axis.plot(
                 places,
                 series["share"],
@@ -72,6 +73,30 @@ def share_of_ceiling(times: pd.DataFrame) -> Picture:
             axis.label_outer()
             axis.set_ylim(0, np.nanmax([1.0, *times["share"]]) + 0.05)
         legend(picture)
+    return picture
+
+
+def real_shapes(times: pd.DataFrame, own: str) -> Picture:
+    """From `time_real_shapes`."""
+    table = leads(times, own)
+    note = (
+        "Past 1, it is faster than every peer. Beside each bar are its time and the best peer. Pale bars are "
+        "shapes that the launch settings were tuned on. Medians of CUDA-graph replays."
+    )
+    title, size = f"The best peer's time over that of {wording.name(own)}", (13, 1.5 + 0.14 * len(table))
+    with canvas(title, times.attrs["environment"], (1, 2), size, note, sharey=True, sharex=True) as picture:
+        for axis, (direction, rows) in zip(picture.axes[0], table.groupby("pass", sort=False), strict=True):
+            names = [literal(f"{row.model}: {row.op}, {row.rows}x{row.width}") for row in rows.itertuples()]
+            colours = [(COLOURS[0], 1.0 if is_held_out else 0.4) for is_held_out in rows["held_out"]]
+            bars = axis.barh(names, rows["lead"].fillna(0), color=colours)
+            times_and_peers = zip(rows["microseconds"], rows["peer"].fillna("no peer"), strict=True)
+            labels = [literal(f"{time:.1f} µs, {wording.name(peer)}") for time, peer in times_and_peers]
+            axis.bar_label(bars, labels, padding=3, fontsize=8)
+            axis.axvline(1, color="black", linewidth=1)
+            axis.grid(False, axis="y")
+            axis.set(title=direction, ylim=(len(rows) - 0.5, -0.5))
+            axis.tick_params(axis="y", labelsize=8)
+            axis.margins(x=0.25)
     return picture
 
 

@@ -1,5 +1,6 @@
 """Saves what a model's norm layers receive."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -19,17 +20,30 @@ def _is_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.LayerNorm | nn.RMSNorm) or "layernorm" in name or "rmsnorm" in name
 
 
-def _op_of(module: nn.Module, x: torch.Tensor) -> str | None:
-    """Told by whether a shift of a row changes the result, since T5LayerNorm and others are RMSNorms."""
-    row = torch.linspace(-1, 1, x.numel(), device=x.device).view(x.shape)
-    try:
-        with torch.no_grad():
-            plain, shifted, flipped = (
-                module.forward(each.to(x.dtype)).float() for each in (row, row + 1, -row)
+def _on_rows(module: nn.Module, x: torch.Tensor, rows: torch.Tensor, axis: int) -> torch.Tensor:
+    """The module's result, if the rows lay along that axis of a tensor like x."""
+    with torch.no_grad():
+        return module.forward(rows.movedim(-1, axis).to(x.dtype)).float().movedim(axis, -1)
+
+
+def _axis_and_op(module: nn.Module, x: torch.Tensor, dimensions: int) -> tuple[int, str | None]:
+    """Told by running it: T5LayerNorm is an RMSNorm, and a LayerNorm2d normalises its channels."""
+    for axis in (-1, 1)[: 1 + (x.ndim > 2 and dimensions == 1)]:
+        shape = x.movedim(axis, -1).shape
+        shape = (*(min(size, 2) for size in shape[:-dimensions]), *shape[-dimensions:])
+        row = torch.linspace(-1, 1, shape[-1], device=x.device).expand(shape)
+        scales = 1 + torch.arange(math.prod(shape[:-dimensions]), device=x.device)
+        scaled = row * scales.view(*shape[:-dimensions], *[1] * dimensions)
+        try:
+            plain, shifted, flipped, rescaled = (
+                _on_rows(module, x, each, axis) for each in (row, row + 1, -row, scaled)
             )
-    except (AttributeError, TypeError):  # it takes or returns more than one tensor
-        return None
-    return "layer_norm" if (shifted - plain).norm() < 0.1 * (flipped - plain).norm() else "rms_norm"
+        except (AttributeError, TypeError, RuntimeError):  # it takes or returns something else
+            continue
+        same = 0.1 * (flipped - plain).norm()
+        if (rescaled - plain).norm() < same:
+            return axis, "layer_norm" if (shifted - plain).norm() < same else "rms_norm"
+    return -1, None
 
 
 @contextmanager
@@ -54,9 +68,12 @@ def capture(
             return
         x = (*args, *kwargs.values())[0]
         dimensions = len(getattr(module, "normalized_shape", (0,)))
-        if _is_norm(module) and (op := _op_of(module, x[(slice(1),) * (x.ndim - dimensions)])):
+        axis, op = _axis_and_op(module, x, dimensions) if _is_norm(module) else (-1, None)
+        if op:
             ops[f"{prefix}op"] = op
-        found = {"x": x.unsqueeze(0).flatten(-dimensions).flatten(0, -2)[:max_rows]}
+        found = {"x": x.movedim(axis, -1).unsqueeze(0).flatten(-dimensions).flatten(0, -2)[:max_rows]}
+        if isinstance(module, nn.RMSNorm):  # its eps may be None
+            found["eps"] = torch.tensor(torch.finfo(torch.float32).eps, dtype=torch.float64)
         for key in ("weight", "bias"):
             if isinstance(parameter := getattr(module, key, None), torch.Tensor):
                 found[key] = parameter.flatten()

@@ -1,6 +1,6 @@
 """A real JupyterLab, driven in a browser as a user would."""
 
-import json
+import re
 import socket
 import subprocess
 import sys
@@ -10,6 +10,7 @@ from contextlib import suppress
 import pytest
 
 from helpers import ROOT, environment, is_running, pid_written_to, target, wait_until, write_notebook
+from normlab.params.notebook import INTERRUPTED
 
 
 @pytest.fixture
@@ -84,44 +85,102 @@ def exported(page):
     return download.value.path().read_text()
 
 
+def replace_cell(page, holding, source):
+    edit(page, f"[^]*{holding}[^]*", source)
+
+
+def run_cell(page, holding):
+    script = """async text => {
+        const notebook = jupyterapp.shell.currentWidget.content;
+        const isIt = cell => cell.model.type == "code" && cell.model.sharedModel.source.includes(text);
+        notebook.deselectAll();
+        notebook.activeCellIndex = notebook.widgets.findIndex(isIt);
+        await jupyterapp.commands.execute("notebook:run-cell");
+    }"""
+    page.evaluate(script, holding)
+
+
+def shown(page, text):
+    return page.locator(".jp-OutputArea-output").get_by_text(text)
+
+
+def run_all_until(page, text):
+    choose(page, "Run", "Run All Cells")
+    shown(page, text).first.wait_for(state="attached")
+
+
+def open_copy(open_in_lab, folder, name, modes):
+    source = (ROOT / "notebooks" / name).read_text()
+    (folder / name).write_text(re.sub(r'modes = \\"[\w,]+', lambda _: f'modes = \\"{modes}', source))
+    return open_in_lab(name)
+
+
+OWN_KERNEL = """import torch, triton
+import triton.language as tl
+
+@triton.jit
+def doubled(x):
+    return x + x
+
+@triton.jit
+def double(X, Y, N):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(Y + at, doubled(tl.load(X + at, at < N)), at < N)
+
+def twice(x):
+    y = torch.empty(x.shape, device=x.device, dtype=x.dtype)
+    double[(triton.cdiv(x.numel(), 1024),)](x.contiguous(), y, x.numel())
+    return y
+"""
+OWN_REFERENCE = "def my_reference(x):\n    return 2 * x\n\nmy_example = torch.randn(40)"
+
+
 @pytest.mark.long
-def test_in_jupyterlab_rename_the_kernel_fix_it_run_again_and_share(tmp_path, open_in_lab):
-    source = (ROOT / "notebooks" / "06_your_kernel.ipynb").read_text()
-    for default, quick in (
-        ("4,128,768", "8,96"),
-        ("eager,compiled,replay", "eager"),
-        ("auto", "fp32"),
-        ("gpt2", "none"),
-        ("cancellation", "none"),
-    ):
-        source = source.replace(json.dumps(f'= "{default}"')[1:-1], json.dumps(f'= "{quick}"')[1:-1])
-    (tmp_path / "mine.ipynb").write_text(source)
-    page = open_in_lab("mine.ipynb")
-    outputs = page.locator(".jp-OutputArea-output")
-
-    def run_all_until(text):
-        choose(page, "Run", "Run All Cells")
-        outputs.get_by_text(text).first.wait_for(state="attached")
-
-    run_all_until("To share this")
-    assert outputs.get_by_text("planted in my_norm as a demonstration: padding-in-variance").count() == 2
-
-    edit(page, "def my_norm", "def renamed")
-    run_all_until("no cell now defines my_norm. The latest definitions are my_kernel and renamed")
-    assert not outputs.get_by_text("planted in my_norm").count()
+def test_in_06_interrupt_early_replace_the_kernel_share_and_edit_after_the_verdict(tmp_path, open_in_lab):
+    page = open_copy(open_in_lab, tmp_path, "06_your_kernel.ipynb", "eager")
+    choose(page, "Run", "Run All Cells")
+    page.locator(".jp-InputPrompt").get_by_text("[1]:").wait_for()
+    page.wait_for_timeout(500)  # the imports take seconds
+    choose(page, "Kernel", "Interrupt Kernel")
+    shown(page, INTERRUPTED).wait_for(state="attached")
 
     wait_for_the_kernel(page)
-    edit(page, '"my_norm"', '"renamed"')
-    edit(page, "centred = .*to fix it: ", "centred = ")
-    run_all_until("To share this")
-    assert outputs.get_by_text("No fault was found in renamed").count() == 2
-    assert not outputs.get_by_text("padding-in-variance").count()
+    replace_cell(page, "def my_op", OWN_KERNEL)
+    replace_cell(page, "def my_reference", OWN_REFERENCE)
+    run_all_until(page, "no cell now defines my_op")
+    wait_for_the_kernel(page)
+    edit(page, '"my_op"', '"twice"')
+    run_all_until(page, "To share this")
+    assert shown(page, "No fault was found in twice").count() == 2
+    assert not page.locator("[data-mime-type='application/vnd.jupyter.stderr']").count()
 
     shared = exported(page)
-    assert "<strong>No fault was found in renamed" in shared and "data:image/png" in shared
-    assert "&lt;p&gt;" not in shared and "This run failed" not in shared
-    edit(page, "seed = 42", "seed = 7")
+    assert "<strong>No fault was found in twice" in shared and "data:image/png" in shared
+    for foreign in ("&lt;p&gt;", "This run failed", "was planted", "<h2>The specimen", "<h2>Where it starts"):
+        assert foreign not in shared
+    edit(page, r"x \+ x", "x - x")
     assert "edited after it ran" in exported(page)
+    run_cell(page, "def doubled")
+    shown(page, "Out of date").first.wait_for(state="attached")
+    assert not shown(page, "No fault was found in twice").count()
+    assert "This run failed" in exported(page)
+
+
+@pytest.mark.long
+def test_in_07_replace_the_model_and_give_it_a_baseline(tmp_path, open_in_lab):
+    page = open_copy(open_in_lab, tmp_path, "07_your_model.ipynb", "dynamo")
+    mine = (
+        "model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 2))\nbatch = torch.randn(4, 8)"
+    )
+    replace_cell(page, "class Llama", mine)
+    run_all_until(page, "To share this")
+    assert shown(page, "No fault was found").count() and not shown(page, "Liger").count()
+
+    edit(page, "batch = torch", "baseline = copy.deepcopy(model)\nmodel[1].eps = 0.1\nbatch = torch")
+    run_cell(page, "baseline = copy")
+    shown(page, "Out of date").first.wait_for(state="attached")
+    run_cell(page, "nl.audit(*")
+    shown(page, "has a fault: differs, in 1").first.wait_for(state="attached")
 
 
 @pytest.mark.long
@@ -135,5 +194,5 @@ def test_interrupting_stops_the_worker_and_leaves_the_kernel_usable(tmp_path, op
     choose(page, "Run", "Run All Cells")
     worker = pid_written_to(tmp_path / "pid")
     choose(page, "Kernel", "Interrupt Kernel")
-    page.locator(".jp-OutputArea-output td").get_by_text("ok (1)").first.wait_for(state="attached")
+    page.locator(".jp-OutputArea-output td").get_by_text("x limit)").first.wait_for(state="attached")
     assert not is_running(worker)

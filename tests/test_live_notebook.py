@@ -98,6 +98,60 @@ def test_a_renamed_function_is_not_judged_under_its_old_name(notebook, cell):
     assert notebook.run("nl.defined('new').__name__") == "'new'"
 
 
+CHECKED = """report = nl.Report()
+report.add(nl.Results([], [], {}) if op else None)
+report.answer("No fault.")"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("source", "cell", "changed"),
+    [
+        ("def helper(x): return x + GAIN + 1", "helper", "helper"),
+        ("GAIN = 3", "gain", "GAIN"),
+        ("GAIN = 3", "new", "GAIN"),
+        ("table.add_(1);", "new", "table"),
+        ("layer.eps = 1.0", "new", "layer"),
+        ("layer.half();", "new", "layer"),
+        ("def helper(x):  # the same\n    return x + GAIN", "helper", None),
+        ("unrelated = op(torch.ones(2))", "new", None),
+    ],
+)
+def test_a_verdict_is_marked_once_what_it_rests_on_changes(notebook, source, cell, changed):
+    notebook.run("import torch\ntable, layer = torch.ones(2), torch.nn.LayerNorm(2)", "new")
+    notebook.run("GAIN = 2", "gain")
+    notebook.run("def helper(x): return x + GAIN", "helper")
+    notebook.run("def op(x): return layer(helper(x)) * table", "op")
+    assert notebook.run(CHECKED, "check").startswith("No fault.")
+    notice = f"Out of date, since {changed} changed after the check: " * bool(changed)
+    assert notebook.run(source, cell if cell != "new" else "later") == (notice and f"{notice}No fault.")
+    assert notebook.run("report.finish()").startswith(f"{notice}No fault.")
+    notebook.run(CHECKED, "check")
+    assert notebook.run("report.finish()").startswith("No fault.")
+
+
+@pytest.mark.long
+def test_a_verdict_is_marked_once_its_file_is_edited(notebook, tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text("from torch.nn import LayerNorm")
+    judged = f"nl.judge(nl.cases('{file}:LayerNorm', 'eager', 'fp32', '2x8'))"
+    notebook.run(f"report = nl.Report()\nreport.add({judged})\nreport.answer('No fault.')", "check")
+    file.write_text("from torch.nn import RMSNorm as LayerNorm")
+    assert "since mine.py changed" in notebook.run("pass")
+
+
+def test_an_interrupt_waits_for_an_import_to_end(notebook, tmp_path):
+    module = f"import time\nopen({str(tmp_path / 'up')!r}, 'w')\ntime.sleep(0.5)\nWHOLE = True"
+    (tmp_path / "slow_import.py").write_text(module)
+    notebook.send(
+        f"import sys, time\nsys.path.append({str(tmp_path)!r})\nimport slow_import\ntime.sleep(100)", "other"
+    )
+    wait_until((tmp_path / "up").exists)
+    notebook.manager.interrupt_kernel()
+    assert notebook.outputs() == INTERRUPTED
+    assert notebook.run("sys.modules['slow_import'].WHOLE") == "True"
+
+
 def test_an_interrupt_prints_one_line(notebook, tmp_path):
     notebook.send(f"import time\nopen({str(tmp_path / 'up')!r}, 'w')\ntime.sleep(100)", "other")
     wait_until((tmp_path / "up").exists)

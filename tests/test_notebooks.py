@@ -26,7 +26,7 @@ notebooks:
     parameters: {shape: 8x96, targets: [triton, "%s:raises"], modes: eager, dtypes: [bf16, fp16]}
   - {notebook: 04_versions, parameters: {liger_versions: [0.6.2, 0.6.3, 0.5.99], ops: layer_norm}}
   - {notebook: 05_performance, parameters: {widths: 768, peers: torch, elements: 4194304}}
-  - {notebook: 06_your_kernel, parameters: {shape: 8x96, dtypes: fp32, modes: "eager,replay", layer: ln_f}}
+  - {notebook: 06_your_kernel, parameters: {modes: "eager,replay"}}
 """
 AWKWARD_BATCH = """
 notebooks:
@@ -90,9 +90,9 @@ def test_the_notebooks_reach_their_findings(rendered, device):
     assert list(replayed.outcome) == ["could not run", "kernel dropped", "correct"]
     assert ("nothing to time" in conclusions(rendered, "05_performance")) == (device == "cpu")
     mine = normlab.load(rendered / "06_your_kernel.json", "findings").query("severity == 'fault'")
-    assert list(mine.kind) == ["padding-in-variance", "cancellation"]
-    assert "planted in my_norm" in conclusions(rendered, "06_your_kernel")
-    assert "my_norm" not in (rendered / "README.md").read_text().partition("## Verdicts")[2]
+    assert list(mine.kind) == ["padding-in-variance"]
+    assert "planted in my_op" in conclusions(rendered, "06_your_kernel")
+    assert "my_op" not in (rendered / "README.md").read_text().partition("## Verdicts")[2]
 
 
 @pytest.mark.sweep
@@ -100,7 +100,10 @@ def test_the_notebooks_bear_targets_that_raise_repeat_or_do_not_compile(tmp_path
     (tmp_path / "awkward.yaml").write_text(AWKWARD_BATCH % {"raises": target("hostile", "raises")})
     assert cli("render", tmp_path / "awkward.yaml", "--out", tmp_path / "out") == 0
     reproduced = conclusions(tmp_path / "out", "01_reproduce")
-    assert reproduced.startswith("This run cannot say") and "raises raised in y" in reproduced
+    assert (
+        reproduced.startswith("No. Liger 0.8.7 stays out of the compiler")
+        and "raises raised in y" in reproduced
+    )
     assert "No stage goes wrong with Liger 0.6.3" in conclusions(tmp_path / "out", "02_root_cause")
     precision = conclusions(tmp_path / "out", "03_precision")
     assert "raises raised in y" in precision and "Liger 0.8.7 was not judged" in precision
@@ -114,7 +117,10 @@ def test_the_model_notebook_goes_from_nan_to_the_cast_and_a_workaround(tmp_path)
     assert (
         "kernel-dropped at liger_kernel/ops/swiglu.py:79. The first module at fault is layers.0.mlp" in told
     )
-    assert "With the workaround: No fault was found" in told and (tmp_path / "07_your_model.png").exists()
+    assert (
+        "With the workaround, on a copy: No fault was found" in told
+        and (tmp_path / "07_your_model.png").exists()
+    )
 
 
 @pytest.mark.sweep
@@ -133,6 +139,15 @@ def test_the_kernel_notebook_takes_a_reference(tmp_path):
 
 
 @pytest.mark.sweep
+def test_a_norm_needs_no_reference_and_real_activations_speak_only_for_themselves(tmp_path):
+    given = {"target": "layernorm_specimens.strides_ignored:layer_norm", "shape": "8x96", "layer": "ln_f"}
+    given |= {"modes": "eager", "dtypes": "fp32"}
+    assert cli("render", "--only", "06", *parameter_flags(given), "--out", tmp_path) == 0
+    assert "strides-ignored" in conclusions(tmp_path, "06_your_kernel")
+    assert "On real activations: No fault" in conclusions(tmp_path, "06_your_kernel")
+
+
+@pytest.mark.sweep
 def test_the_score_of_several_specimens_reaches_the_index_and_their_faults_do_not(tmp_path):
     given = {"modes": "eager", "dtypes": "fp32", "input_file": "none", "specimens": "sound,gradient-missing"}
     assert cli("render", "--only", "06", *parameter_flags(given), "--out", tmp_path) == 0
@@ -142,7 +157,8 @@ def test_the_score_of_several_specimens_reaches_the_index_and_their_faults_do_no
 
 @pytest.mark.sweep
 def test_the_compilers_table_shows_a_fault_that_the_first_dtype_does_not_have(tmp_path):
-    given = {"modes": "eager", "dtypes": "bf16,fp32", "input_file": "none", "specimens": "none"}
+    given = {"modes": "eager", "dtypes": "bf16,fp32", "input_file": "none"}
+    given["target"] = "layernorm_specimens.padding_in_variance:layer_norm"
     assert cli("render", "--only", "06", *parameter_flags(given | {"shape": "8x768"}), "--out", tmp_path) == 0
     section = (tmp_path / "06_your_kernel.html").read_text().partition("What the compiler did")[2]
     table = section.partition("</table>")[0]

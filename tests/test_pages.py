@@ -15,7 +15,7 @@ from helpers import ROOT
 from normlab import Case, plots, sentences
 from normlab.core.measurement import ABSOLUTE_OCTAVES, Measurement
 from normlab.judging.tally import Tally
-from normlab.report import display, wording
+from normlab.report import display, tables, wording
 from normlab.report.results import Results
 from normlab.subjects.norm.bounds import expected_for
 from normlab.workbook import data, pages
@@ -213,11 +213,12 @@ def test_a_histogram_shows_one_far_off_element_in_every_row():
     assert np.count_nonzero(is_bar[1:] & ~is_bar[:-1]) == len(measurements)
 
 
-def test_a_large_ratio_that_is_ok_is_explained():
-    rounded = {"verdict": "ok", "error_ratio": 1.4}
-    loss = {"verdict": "ok", "error_ratio": 5122.0}
-    assert wording.legend([rounded]) == wording.RATIO_NOTE
-    assert wording.LARGE_RATIO_NOTE in wording.legend([rounded, loss])
+def test_a_worse_error_always_has_a_larger_figure_or_a_word():
+    lasts = (1.625, 1.66, 1.9, 9.0, float("nan"))
+    measured = [Measurement(Case("torch"), {"y": compared([-0.9727, -0.6484, 0, last])}) for last in lasts]
+    cells = [tables.summed_up(Results([each], [], {}).table) for each in measured]
+    shares = [float(re.search(r"([\d,.]+)x limit", cell)[1].replace(",", "")) for cell in cells[:-1]]
+    assert shares == sorted(shares) and shares[0] < 1 < shares[1] and "wrong (NaN)" in cells[-1]
 
 
 def test_tables_tell_a_small_loss_from_garbage():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import normlab
 from helpers import ROOT, cli, is_running, pid_written_to, start, wait_until, write_notebook
 from normlab.report.progress import progress
 from normlab.session.releases import published
-from normlab.workbook import scheduling
+from normlab.workbook import data, scheduling
 from normlab.workbook.batch import Run, overridden, read_batch
 from normlab.workbook.overview import verdict_table
 from normlab.workbook.staleness import run_fingerprint
@@ -273,6 +274,25 @@ def saved(path, verdict="ok", ratio=1.0, microseconds=100.0, findings=(), target
 def test_diff_says_what_changed(tmp_path, capsys, change, code, words):
     assert cli("diff", saved(tmp_path / "old.json"), saved(tmp_path / "new.json", **change)) == code
     assert words in "".join(capsys.readouterr())
+
+
+def test_diff_fails_on_a_fault_in_a_run_that_only_the_new_results_have(tmp_path, capsys):
+    source = ROOT / "tests" / "released" / "2e13ef5" / "results"
+    old, new = (shutil.copytree(source, tmp_path / name) for name in ("old", "new"))
+    manifest = json.loads((new / data.MANIFEST).read_text())
+    manifest["runs"].append(manifest["runs"][0] | {"name": "added"})
+    (new / data.MANIFEST).write_text(json.dumps(manifest))
+    for verdict, code in (("ok", 0), ("wrong", 1)):
+        saved(new / "added.json", verdict)
+        assert cli("diff", old, new) == code
+    assert "added: triton" in capsys.readouterr().out
+
+
+@pytest.mark.long
+def test_a_path_may_have_braces(tmp_path):
+    (folder := tmp_path / "{mine}").mkdir()
+    notebook = write_notebook(folder / "{a}.ipynb", "import normlab as nl\nnl.Report().finish()")
+    assert cli("render", notebook, "--out", folder / "{out}") == 0
 
 
 def test_diff_follows_an_upgrade_of_liger(tmp_path, capsys):

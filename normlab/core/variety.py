@@ -21,6 +21,16 @@ class Space:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """The probes that had one value of one thing, such as `x.shape[1]` at 33."""
+
+    varied: str
+    value: str
+    passed: int
+    failed: int
+
+
+@dataclass(frozen=True)
 class Search:
     axes: tuple[str, ...] = AXES
     sizes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the only values to try for these

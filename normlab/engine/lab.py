@@ -30,6 +30,7 @@ class Lab(ABC):
     ) -> None:
         self.session, self.requested, self.search, self._on_run = session, requested, search, on_run
         self.probes: dict[Case, Measurement] = {}  # the generated cases, without those that shrinking tries
+        self.controls: dict[Case, Measurement] = {}  # those that were run one by one, as shrinking does
         in_eager = self.run(case.in_eager() for case in requested)
         self.working = [each.case for each in in_eager if each.ran]
         self.given = (self.working or [in_eager[0].case])[0]
@@ -45,7 +46,8 @@ class Lab(ABC):
 
     def one(self, case: Case) -> Measurement:
         """Always in the same worker."""
-        return self.session.measure_all([case], False, self._on_run)[0]
+        self.controls[case] = self.session.measure_all([case], False, self._on_run)[0]
+        return self.controls[case]
 
     def probe(self, cases: Iterable[Case | None]) -> list[Measurement]:
         """Runs generated cases, whose failures then count."""

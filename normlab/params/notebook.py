@@ -8,8 +8,13 @@ import ast
 import functools
 import hashlib
 import re
+import signal
+import threading
+import traceback
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from normlab.core.errors import UsageError
@@ -55,6 +60,14 @@ class Cell:
             each.attr for each in attributes if ast.unparse(each.value) in holders
         ]
 
+    def statements_binding(self, name: str) -> list["Cell"]:
+        """Each as a cell of its own, without its comments and layout."""
+        return [each for each in self._parts if each.binds(name)]
+
+    @functools.cached_property
+    def _parts(self) -> list["Cell"]:
+        return [Cell(ast.unparse(each)) for each in self._statements]
+
     def binds(self, name: str) -> bool:
         own = [node.name for node in self._nodes if isinstance(node, _DEFINITIONS)]
         imported = [node.asname or node.name for node in self._nodes if isinstance(node, ast.alias)]
@@ -94,9 +107,24 @@ def _note_cell(info: Any) -> None:
     _cells.append(new)
 
 
-def _show_interrupt(shell: Any, kind: type, error: Any, traceback: Any, tb_offset: Any = None) -> None:
+def _show_interrupt(shell: Any, kind: type, error: Any, frames: Any, tb_offset: Any = None) -> None:
     error._render_traceback_ = lambda: [INTERRUPTED]
-    shell.showtraceback((kind, error, traceback))
+    shell.showtraceback((kind, error, frames))
+
+
+def _interrupt_between_imports(number: int, frame: FrameType | None) -> None:
+    """A library that is left half imported, as torch is, stays broken until the kernel restarts."""
+    files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+    if not any(file.startswith("<frozen importlib") for file in files):
+        raise KeyboardInterrupt
+    threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), number)).start()
+
+
+def _guard_imports(*_: Any) -> None:
+    """The kernel puts Python's own handler back before each cell."""
+    is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if is_usual and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, _interrupt_between_imports)
 
 
 @functools.cache
@@ -105,6 +133,9 @@ def follow() -> None:
     if shell := running_shell():
         _cells.extend(map(Cell, shell.history_manager.input_hist_raw))
         shell.events.register("pre_run_cell", _note_cell)
+        shell.events.register("pre_run_cell", _guard_imports)
+        _guard_imports()
+        warnings.filterwarnings("ignore", "IProgress not found")  # torch imports tqdm's widget, and uses none
         if not shell.custom_exceptions:
             shell.set_custom_exc((KeyboardInterrupt,), _show_interrupt)
 
@@ -118,10 +149,25 @@ def _cell_binding(name: str) -> Cell | None:
     return next((cell for cell in reversed(_cells) if cell.binds(name)), None)
 
 
+def statements_binding(name: str) -> list[str]:
+    """In the cell that last bound the name."""
+    cell = _cell_binding(name)
+    return [each.source for each in cell.statements_binding(name)] if cell else []
+
+
+def names_behind(name: str) -> list[str]:
+    return [read for source in statements_binding(name) for read in Cell(source).names_read([])]
+
+
 def _seems_edited(cell: Cell) -> bool:
     """With no id to go by, definitions that ran after a cell was judged are taken as an edit of it."""
     later = _cells[_cells.index(cell) + 1 :]
     return cell.id is None and cell in _chosen.values() and any(each.definitions for each in later)
+
+
+def is_defined(name: str) -> bool:
+    """Whether a cell of the notebook, as it now stands, has defined the name."""
+    return _cell_binding(name) is not None and name in namespace()
 
 
 def defined(name: str) -> Any:

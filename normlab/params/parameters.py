@@ -28,6 +28,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "example": values.optional(values.code("example")),
     "model": values.optional(values.code("model")),
     "model_file": values.optional(values.code("model")),
+    "baseline_file": values.optional(values.code("reference")),
     "liger": values.version,
     "allow": values.several(values.one_of("kind", FAULT_KINDS + NOTE_KINDS), may_be_empty=True),
     "modes": values.several(values.one_of("mode", MODES)),

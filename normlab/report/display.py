@@ -73,6 +73,25 @@ def code(text: str, title: str = "") -> Shown:
     return block.folded(title) if title else block
 
 
+def coloured_lines(rows: list[tuple[str, str]]) -> Shown:
+    """In a fixed font, each on its background, or on none."""
+    styles = (f"color:#000;background:{colour}" if colour else "" for _, colour in rows)
+    html = "".join(
+        f'<span style="display:block;{style}">{escape(scrub(text))}</span>'
+        for (text, _), style in zip(rows, styles, strict=True)
+    )
+    return Shown("\n".join(text for text, _ in rows), f'<pre style="white-space:pre-wrap">{html}</pre>')
+
+
+def section(title: str, *parts: Any) -> None:
+    """In a notebook, shows the parts that are not None, under a heading that goes if they all do."""
+    from IPython.display import display as show
+
+    if present := [part for part in parts if part is not None]:
+        show(Shown(title, f"<h2>{_html(title)}</h2>"))
+        show(*(paragraph(part) if isinstance(part, str) else part for part in present))
+
+
 def cell_text(value: Any) -> str:
     if isinstance(value, tuple | list):
         is_shape = value and all(isinstance(size, int) for size in value)

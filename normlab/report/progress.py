@@ -1,5 +1,6 @@
-"""A progress bar on stderr, where someone is watching."""
+"""A progress bar, where someone is watching."""
 
+import io
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -18,14 +19,30 @@ def _is_live_notebook() -> bool:
     return bool(request.get("content", {}).get("allow_stdin"))
 
 
-def _is_watched() -> bool:
-    return sys.stderr.isatty() or RELAY_VARIABLE in os.environ or _is_live_notebook()
+class _InPlace(io.TextIOBase):
+    """One output of a cell, which each write replaces. On stderr, a finished bar would leave a pink band."""
+
+    def __init__(self) -> None:
+        self._output: Any = None
+
+    def write(self, text: str) -> int:
+        from IPython.display import display
+
+        shown = {"text/plain": text.strip()} if text.strip() else {}
+        if self._output:
+            self._output.update(shown, raw=True)
+        elif shown:
+            self._output = display(shown, raw=True, display_id=True)
+        return len(text)
 
 
 def progress(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm:
     """It appears once the work has taken a second, and goes when the work ends."""
     options = {"delay": 1, "mininterval": 0.5} | options
-    return tqdm(items, desc=description, leave=False, disable=not _is_watched(), **options)
+    if _is_live_notebook():
+        options |= {"file": _InPlace(), "position": 0}
+    is_watched = "file" in options or sys.stderr.isatty() or RELAY_VARIABLE in os.environ
+    return tqdm(items, desc=description, leave=False, disable=not is_watched, **options)
 
 
 @contextmanager

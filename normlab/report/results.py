@@ -11,6 +11,8 @@ from normlab.core.errors import UsageError
 from normlab.core.finding import Finding, listed
 from normlab.core.measurement import Measurement
 from normlab.core.tested import untested
+from normlab.core.tracing import Line
+from normlab.core.variety import Trial
 from normlab.params.notebook import planted_kinds
 from normlab.report import display, gaps, tables, wording
 from normlab.report.records import case_record, finding_record, measurement_records
@@ -28,6 +30,8 @@ class Results:
     requires_gradients: bool = False
     strict: bool = True  # whether `assert_ok` fails on a requested case that has no verdict
     tried: str = ""  # the sizes, values and configs that were generated, as a sentence
+    trials: tuple[Trial, ...] = ()  # the same, with how many probes passed and failed
+    unreached: tuple[Line, ...] = ()  # the paths through its kernels that no traced case took
     scope: str = ""  # how much of a model was compiled, as a sentence
     further_gaps: list[str] = field(default_factory=list)  # those that the measurements do not show
 

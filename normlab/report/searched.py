@@ -1,9 +1,13 @@
 """What a search tried, and what it leaves open."""
 
-from normlab.core.cases import shape_text
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from normlab.core.cases import Case, shape_text
 from normlab.core.finding import listed
 from normlab.core.measurement import Reason
-from normlab.core.variety import AXES
+from normlab.core.tracing import Line, What
+from normlab.core.variety import AXES, Trial
 from normlab.engine import coverage
 from normlab.engine.axes import config_words
 from normlab.engine.lab import Lab
@@ -32,6 +36,60 @@ def tried(lab: Lab) -> str:
     if configs := {config_words(lab, case) for case in ran if case.usage.config is not None}:
         parts.append(f"{len(configs)} autotune configs")
     return f"Tried: {'; '.join(parts)}." if parts else ""
+
+
+def _varied(lab: Lab, case: Case) -> Iterator[tuple[str, str]]:
+    """A size counts only where nothing else was changed, or a bad value would make it look guilty."""
+    recipe = case.input
+    if case.usage.config is not None:
+        yield "autotune config", config_words(lab, case)
+    elif recipe.layout:
+        yield "layout", recipe.layout
+    elif recipe.change:
+        yield recipe.change
+    elif recipe.number:
+        yield recipe.number[0], f"{recipe.number[1]:g}"
+    elif calls := case.but(bounds_checked=False).usage.words():
+        yield "call", ", ".join(calls)
+    elif (values := case.but(sizes=()).input) != lab.base.but(sizes=()).input:
+        yield "values", str(values)
+    else:
+        yield from ((name, str(size)) for name, size in lab.sizes(case).items())
+
+
+def trials(lab: Lab, outcome: Outcome) -> tuple[Trial, ...]:
+    """Of the eager probes that have a verdict."""
+    doubted = {each.case for each in outcome.doubted}
+    counts: dict[tuple[str, str], Counter[bool]] = defaultdict(Counter)
+    plain = lab.base.but(repeat=False)
+    resized = {
+        case: each
+        for case, each in lab.controls.items()
+        if case.but(shape=plain.shape, sizes=plain.input.sizes, repeat=False) == plain
+    }
+    is_sound = lab.one(lab.base).is_right  # or else every probe of the same size fails with it
+    for case, each in (lab.probes | resized).items():
+        is_faulty = bool(each.faulty or each.evidence.noted(What.STRAY) or each.evidence.noted(What.RACE))
+        if (
+            case.mode == "eager"
+            and case not in doubted
+            and (is_faulty or each.having("ok") and each.is_right)
+        ):
+            for key in _varied(lab, case):
+                if is_sound or not is_faulty or key[0] in lab.sizes(case):
+                    counts[key][is_faulty] += 1
+    return tuple(Trial(*key, passed=count[False], failed=count[True]) for key, count in counts.items())
+
+
+def unreached(lab: Lab) -> tuple[Line, ...]:
+    return tuple(
+        Line(
+            each.place.location,
+            each.place.code,
+            f"no traced case {NEVER_EXERCISED[each.what].format('this line')}",
+        )
+        for each in coverage.unexercised(lab)
+    )
 
 
 def _of_probes(lab: Lab) -> list[str]:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from normlab.core.cases import NORMS
 from normlab.core.finding import listed
-from normlab.core.measurement import FAULTY, Measurement
+from normlab.core.measurement import FAULTY, Measurement, Reason
 from normlab.report import wording
 from normlab.report.records import finding_record, measurement_records
 from normlab.report.results import Results
@@ -140,7 +140,11 @@ def compiling(results: Results, target: str) -> str:
     compiled = [row for row in rows if row["mode"] != "eager"]
     if any(_spoiled_by(mode, rows) for (mode,) in _by(compiled, "mode")):
         return f"Yes. {of_rows(rows)}"
-    if doubts := [row for row in compiled if row["verdict"] != "ok"]:
+    doubts = [row for row in compiled if row["verdict"] != "ok"]
+    kept_out = [each for each in results.where(target=target) if each.because(Reason.NOT_COMPILED)]
+    if doubts and len(doubts) == sum(len(each.because(Reason.NOT_COMPILED)) for each in kept_out):
+        return f"No. {wording.name(target)} stays out of the compiler here, and its result is right."
+    if doubts:
         first = doubts[0]
         why = f"the verdict in {wording.mode(first['mode'])} is {first['verdict']} ({first['detail']})"
         return f"This run cannot say: for {wording.name(first['target'])}, {why}."

@@ -21,8 +21,13 @@ def _telling_keys(frame: pd.DataFrame) -> list[str]:
 
 
 def _error(row: Any) -> str:
-    if pd.notna(row.error_ratio):
-        return cell_text(float(row.error_ratio))
+    """As a multiple of its limit, so that a larger figure is worse in any dtype and tensor."""
+    if row.nan or row.inf:
+        return "NaN" if row.nan else "infinite"
+    if pd.notna(row.error_ratio) and pd.notna(row.limit_ratio) and row.limit_ratio:
+        share = float(row.error_ratio / row.limit_ratio)
+        if (share > 1) == (row.verdict == "wrong"):
+            return f"{cell_text(float(f'{share:.2g}'))}x limit"
     return f"off by {cell_text(float(row.max_abs))}" if row.max_abs else "exact"
 
 
@@ -31,6 +36,13 @@ def _verdict_cell(row: Any) -> str:
         return row.verdict
     told = row.verdict if pd.isna(row.max_abs) else f"{row.verdict} ({_error(row)})"
     return ", ".join(filter(None, [told, wording.grade(row._asdict())]))
+
+
+def summed_up(frame: pd.DataFrame) -> str:
+    """One case's tensors that are not right, or else its first."""
+    failing = frame[~frame.verdict.isin(["ok", "skipped"])]
+    rows = (frame.head(1) if failing.empty else failing).itertuples()
+    return "; ".join(f"{row.tensor}: {_verdict_cell(row)}" for row in rows)
 
 
 def _folded(frame: pd.DataFrame) -> pd.DataFrame:
@@ -49,7 +61,7 @@ def _folded(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def verdicts(frame: pd.DataFrame) -> pd.DataFrame:
-    """A row for each case: each tensor's verdict, with its error ratio in brackets."""
+    """A row for each case: each tensor's verdict, with the size of its error in brackets."""
     if frame.empty:
         return frame
     frame = _folded(frame) if frame.tensor.nunique() > MOST_COLUMNS else frame

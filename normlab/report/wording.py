@@ -15,11 +15,9 @@ GRADES_NOTE = (
     f"A wrong result is “{SLIGHT}” if it is within {SLIGHT_EXCESS} times its limit, "
     f"and “{GARBAGE}” if not even its first digit holds."
 )
-RATIO_NOTE = "In brackets is the error ratio against the truth, where 1 is the best possible."
-LARGE_RATIO = 10  # from which a reader would doubt an "ok"
-LARGE_RATIO_NOTE = (
-    "A large ratio is ok where sound arithmetic loses as much, "
-    "as in a long sum, or an fp32 result that is computed from 16-bit steps."
+LIMIT_NOTE = (
+    "In brackets is the RMS error over the most that rounding explains, so a larger figure is worse. "
+    "“Off by” gives the largest error, where the RMS error does not decide."
 )
 _NAMES = {
     "triton": "our Triton kernel",
@@ -82,9 +80,7 @@ def grade(row: Mapping[str, Any]) -> str:
 
 def legend(rows: Sequence[Mapping[str, Any]]) -> str:
     """What a reader needs to know of a table of these rows' verdicts."""
-    notes = [RATIO_NOTE]
-    if any(row["verdict"] == "ok" and _number(row, "error_ratio") >= LARGE_RATIO for row in rows):
-        notes.append(LARGE_RATIO_NOTE)
+    notes = [LIMIT_NOTE]
     if any(row["verdict"] == "wrong" and grade(row) for row in rows):
         notes.append(GRADES_NOTE)
     return " ".join(notes)

@@ -102,6 +102,11 @@ class Session:
     def has_gpu(self) -> bool:
         return self.environment["device"] != "cpu"
 
+    @property
+    def loaded_files(self) -> dict[str, str]:
+        """The files whose code the workers have run, and the state that each had."""
+        return dict(self._pool.files.states)
+
     def notice_changes(self, cases: Iterable[Case]) -> None:
         """Forgets every answer if any code, input file or environment variable has been edited."""
         cases = list(cases)

@@ -14,19 +14,19 @@ LIST_VARIABLE = "NORMLAB_LOADED"  # the file in which `render` has a notebook li
 
 class LoadedFiles:
     def __init__(self) -> None:
-        self._states: dict[str, str] = {}
+        self.states: dict[str, str] = {}
 
     def note(self, loaded: Loaded) -> None:
-        if loaded.file not in self._states:
-            self._states[loaded.file] = loaded.state
+        if loaded.file not in self.states:
+            self.states[loaded.file] = loaded.state
             if listing := os.environ.get(LIST_VARIABLE):
                 with open(listing, "a") as lines:
                     print(json.dumps([loaded.file, loaded.state]), file=lines)
 
     def forget_if_edited(self) -> bool:
-        is_edited = any(state_of(file) not in (state, "") for file, state in self._states.items())
+        is_edited = any(state_of(file) not in (state, "") for file, state in self.states.items())
         if is_edited:
-            self._states.clear()
+            self.states.clear()
         return is_edited
 
 

@@ -217,4 +217,6 @@ def check(
             requires_gradients=profile.requires_gradients,
             further_gaps=searched.gaps(lab, outcome),
             tried=searched.tried(lab),
+            trials=searched.trials(lab, outcome),
+            unreached=searched.unreached(lab),
         )

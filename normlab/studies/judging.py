@@ -10,7 +10,6 @@ import pandas as pd
 from normlab.core.cases import SIXTEEN_BITS, Case, Recipe
 from normlab.core.cures import cure_named
 from normlab.core.errors import UsageError
-from normlab.core.measurement import Measurement
 from normlab.core.profile import Layer
 from normlab.engine.compiled import pairs_of
 from normlab.params.parameters import MAX_CASES, parse
@@ -65,18 +64,6 @@ def captured(chosen: Iterable[Case], input_file: Any, layer: str | None = None) 
     file = parse("input_file", input_file)
     layers = shared_session().ask(ListLayers(file, parse("layer", layer)))
     return within_limit(on_layer(case, file, each) for case in chosen for each in layers)
-
-
-def tensors(case: Case | Measurement) -> dict[str, Any]:
-    """A case's inputs and results as CPU tensors, and `y_reference` and so on in float64."""
-    import torch
-
-    case = case.case if isinstance(case, Measurement) else case
-    shared_session().prepare([case])
-    arrays = shared_session().tensors(case)
-    return {
-        name: torch.from_numpy(array.values).to(getattr(torch, array.dtype)) for name, array in arrays.items()
-    }
 
 
 def differences(named: dict[str, Case]) -> pd.DataFrame:

@@ -1,8 +1,8 @@
 """What changed between two sets of results."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -104,12 +104,29 @@ def _changed_run(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
             continue  # another device's times say nothing about an upgrade
         for key in (key for key in now if key in was):
             yield from _changed_row(part, was[key], now[key])
+        yield from _faults(new, (row for key, row in now.items() if key not in was))
         if shared := was.keys() & now.keys():
             yield Change(COMPARED, f"{len(shared)} rows of {part}")
         for side, count in (("old", len(was.keys() - now.keys())), ("new", len(now.keys() - was.keys()))):
             if count:
                 text = f"{count} rows of {part} are only in the {side} results"
                 yield Change("Not compared", text, is_regression=side == "old")
+
+
+def _faults(content: dict[str, Any], rows: Iterable[dict[str, Any]]) -> Iterator[Change]:
+    """Among measurements that have nothing to be compared with."""
+    for row in rows:
+        if row.get("verdict") in FAULTY and row.get("target") not in content.get("planted", ()):
+            yield Change("Verdicts", f"{_named(row, 'measurements')}: new, and {row['verdict']}", True)
+
+
+def _new_run(name: str, content: dict[str, Any]) -> Iterator[Change]:
+    for row in content.get("findings", []):
+        if row.get("severity") == "fault" and row.get("target") not in content.get("planted", ()):
+            yield Change("Findings", f"{name}: new: {row.get('kind')} in {row.get('target')} (fault)", True)
+    yield from (
+        replace(each, text=f"{name}: {each.text}") for each in _faults(content, content["measurements"])
+    )
 
 
 def changes(old: Path, new: Path) -> list[Change]:
@@ -127,6 +144,7 @@ def changes(old: Path, new: Path) -> list[Change]:
             if name not in unfinished:
                 text = f"{name} is only in the {'old' if before.get(name) else 'new'} results"
                 found.append(Change("Not compared", text, is_regression=name in before))
+                found += _new_run(name, after[name]) if after.get(name) else ()
             continue
         for change in _changed_run(before[name], after[name]):
             text = f"{name}: {change.text}" if name and change.topic != "Environment" else change.text

@@ -111,8 +111,17 @@ def tidied(notebook: Any) -> Any:
             for output in cell.outputs:
                 if output.get("name") == "stdout":
                     output.text = _as_last_shown(output.text)
-            cell.outputs = [output for output in cell.outputs if "\r" not in output.get("text", "")]
+            cell.outputs = [
+                output
+                for output in cell.outputs
+                if "\r" not in output.get("text", "") and output.get("data", True)
+            ]
     return nbformat.from_dict(_shareable(notebook))
+
+
+def _without_fields(path: Path) -> str:
+    """papermill takes braces in a path for the name of a parameter."""
+    return str(path).replace("{", "{{").replace("}", "}}")
 
 
 def execute(run: Run, staging: Path, bar: tqdm, stop: threading.Event, workers: int | None) -> Executed:
@@ -136,9 +145,8 @@ def execute(run: Run, staging: Path, bar: tqdm, stop: threading.Event, workers: 
             options = {"kernel_name": "python3", "progress_bar": False, "request_save_on_cell_execute": False}
             options |= {"stdout_file": Printed(run.name), "stderr_file": InnerProgress(run.name, bar)}
             options |= {"extra_arguments": [_importing_from(run.notebook.parent)]}
-            papermill.execute_notebook(
-                run.notebook, output, parameters, km=manager, start_timeout=120, **options
-            )
+            source, target = (_without_fields(each) for each in (run.notebook, output))
+            papermill.execute_notebook(source, target, parameters, km=manager, start_timeout=120, **options)
     except PapermillExecutionError as raised:
         error = f"it raised {raised.ename}: {raised.evalue}"
     except DeadKernelError:

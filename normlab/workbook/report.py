@@ -15,10 +15,13 @@ from normlab.params.parameters import CellParameters
 from normlab.report import display, wording
 from normlab.report.records import hardware, strict
 from normlab.report.results import Results
+from normlab.session.session import shared_session
 from normlab.studies import judging
 from normlab.workbook import data
+from normlab.workbook.basis import Basis
 
 DATA_FILE_VARIABLE = "NORMLAB_DATA_FILE"  # how `render` tells a notebook where to save
+STALE = "Out of date, since"
 HOW_TO_SHARE = (
     "To share this, choose File > Save and Export Notebook As > Normlab in JupyterLab. That gives one HTML "
     "file with the answer first. From a terminal, normlab render FILE.ipynb reruns it and makes the page."
@@ -30,6 +33,7 @@ class Conclusion(display.Shown):
     """An output that can be replaced after its cell has run."""
 
     summary: dict[str, Any] | None = None  # saved with the output, for a page that is exported from it
+    is_marked: bool = False  # as out of date
     display_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def _ipython_display_(self) -> None:
@@ -62,6 +66,7 @@ class Report:
         self._conclusions: dict[str, str] = {}
         self._tables: dict[str, list[dict[Any, Any]]] = {}
         self._on_screen: list[Conclusion] = []
+        self._bases: list[tuple[notebook.Cell | None, Basis]] = []
         notebook.after_each_cell(self._withdraw_if_outdated)
 
     @property
@@ -81,6 +86,12 @@ class Report:
             return "the cell that starts the report was run again; choose Run > Run All Cells"
         return ""
 
+    def _why_stale(self) -> str:
+        """A notebook may change its kernel on purpose, so this goes before a verdict and is no error."""
+        current = (basis for cell, basis in self._bases if not notebook.was_run_again(cell))
+        changed = listed((name for basis in current for name in basis.changed()), most=4)
+        return changed and f"{STALE} {changed} changed after the check:"
+
     def _refuse_if_outdated(self) -> None:
         if reason := self._why_outdated():
             raise UsageError(reason)
@@ -89,14 +100,27 @@ class Report:
         if self._on_screen and (reason := self._why_outdated()):
             while self._on_screen:
                 self._on_screen.pop().replace_with(f"Out of date: {reason}.")
+        if self._on_screen and (notice := self._why_stale()):
+            for shown in (each for each in self._on_screen if not each.is_marked):
+                shown.replace_with(f"{notice} {' '.join(shown.plain.split())}")
+            self._on_screen = [replace(each, is_marked=True) for each in self._on_screen]
+
+    def _marked(self, text: str) -> str:
+        notice = self._why_stale()
+        return f"{notice} {text}" if notice and text and not text.startswith(STALE) else text
 
     def _show(self, shown: display.Shown, summary: dict[str, Any] | None = None) -> Conclusion:
-        self._on_screen.append(Conclusion(shown.plain, shown.html, summary))
+        self._on_screen.append(Conclusion(shown.plain, shown.html, summary, bool(self._why_stale())))
         return self._on_screen[-1]
 
     def add(self, results: Results) -> Results:
         self._refuse_if_outdated()
+        # From here on the notebook speaks of the code as it now is, so older verdicts keep their notice.
+        self._answer = self._marked(self._answer)
+        self._conclusions = {topic: self._marked(text) for topic, text in self._conclusions.items()}
+        self._bases = [(cell, basis) for cell, basis in self._bases if not basis.changed()]
         self._added.append((notebook.running_cell(), results))
+        self._bases.append((notebook.running_cell(), Basis(shared_session().loaded_files)))
         return results
 
     def add_table(self, name: str, frame: pd.DataFrame) -> pd.DataFrame:
@@ -108,7 +132,7 @@ class Report:
         """Shows the one sentence that answers the notebook's title. It heads the summary and the pages."""
         self._refuse_if_outdated()
         self._answer = sentence
-        return self._show(display.answer(sentence))
+        return self._show(display.answer(self._marked(sentence)))
 
     def conclude(self, topic: str, *sentences: str, planted: bool = False) -> display.Shown:
         """Shows a conclusion and keeps it for the summary. It replaces any earlier one on its topic.
@@ -120,7 +144,7 @@ class Report:
         if planted:
             return self._show(display.paragraph(text and f"Demonstration: {text}"))
         self._conclusions[topic] = text
-        return self._show(display.paragraph(text, strong=True))
+        return self._show(display.paragraph(self._marked(text), strong=True))
 
     def _unused_parameters(self) -> str:
         """A person may have skipped cells. With no front end they have all run, so the name is a mistake."""
@@ -142,9 +166,10 @@ class Report:
     def finish(self, data_file: str | Path | None = None) -> display.Shown:
         """Shows the summary, and saves the data where the caller or `normlab render` asks."""
         self._refuse_if_outdated()
-        details = [text for text in (*self._conclusions.values(), self._unused_parameters()) if text]
-        answers = [self._answer] if self._answer else []
-        summary = {"answer": self._answer or None, "conclusions": answers + details}
+        answer, *conclusions = map(self._marked, [self._answer, *self._conclusions.values()])
+        details = [text for text in (*conclusions, self._unused_parameters()) if text]
+        answers = [answer] if answer else []
+        summary = {"answer": answer or None, "conclusions": answers + details}
         environment = judging.environment()
         if path := data_file or os.environ.get(DATA_FILE_VARIABLE):
             extra = self._tables | summary | {"planted": self._planted_targets()}

@@ -16,7 +16,8 @@ from normlab.workbook.batch import Run, declared_parameters
 
 
 def _targets(parameters: dict[str, Any]) -> list[str]:
-    named = [parameters.get(name) for name in ("target", "targets", "reference", "example", "model_file")]
+    roles = "target", "targets", "reference", "example", "model_file", "baseline_file"
+    named = [parameters.get(name) for name in roles]
     named += [
         f"liger=={parameters[name]}" for name in ("liger_version", "fixed_version") if parameters.get(name)
     ]

@@ -162,6 +162,12 @@ class Handlers:
         return locating.suspects(self.builder.op(job.case), passing, job.tensors, job.seconds)
 
     @handle.register
+    def _writers(self, job: jobs.Writers) -> Any:
+        from normlab.worker import locating
+
+        return locating.writing_programs(self.builder.op(job.case), job.tensor, job.seconds)
+
+    @handle.register
     def _fetch_tensors(self, job: jobs.FetchTensors) -> dict[str, jobs.Array]:
         op, results = self._results(job.measure)
         inputs = {

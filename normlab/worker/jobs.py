@@ -88,6 +88,14 @@ class Locate(CaseJob[list[Event]]):
 
 
 @dataclass(frozen=True)
+class Writers(CaseJob[Any]):
+    """An array that numbers the program that last stored each element, from 1. None if no kernel did."""
+
+    tensor: str
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Array:
     """numpy has no bf16, so floating values travel in float64, which holds each of them exactly."""
 

@@ -77,6 +77,15 @@ def _of_tensor(run: Run, tensor: torch.Tensor) -> Iterator[tuple[Traced, str, An
                 yield launch, name, cells
 
 
+def writing_programs(op: Op, name: str, seconds: float) -> np.ndarray | None:
+    run = _run(op, time.monotonic() + seconds)
+    if not run.results or run.trace.unchecked or name not in run.originals:
+        return None
+    tensor = run.originals[name].detach()
+    by_launch = (cells.of(tensor, cells.writer) for _, _, cells in reversed(list(_of_tensor(run, tensor))))
+    return next((writers.copy() for writers in by_launch if writers.any()), None)
+
+
 def _at_accesses(what: What, launch: Traced, name: str, kind: str | None, **facts: Any) -> Iterator[Event]:
     """One event, at the first access to the argument. The others, the grid and the argument lie behind it."""
     site, accesses = launch.tracer.site, launch.tracer.accesses.values()

@@ -1,0 +1,155 @@
+"""A closer look at a check's first fault. Each view is None where it has nothing to show."""
+
+import linecache
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from normlab.core.cases import Case
+from normlab.core.errors import JobFailed, NotApplicable, UsageError
+from normlab.core.finding import Finding
+from normlab.core.measurement import Measurement
+from normlab.core.privacy import public_path
+from normlab.params import notebook
+from normlab.report import display, probe_plots, source, tables
+from normlab.report.canvas import Picture
+from normlab.report.results import Results
+from normlab.session.limits import MAX_ELEMENTS_BROUGHT_BACK
+from normlab.session.session import shared_session
+from normlab.studies.judging import judge
+from normlab.worker.jobs import Writers
+
+TRACING_SECONDS = 10.0
+MOST_TRACED_ELEMENTS = 2**20
+
+
+def _failing_tensor(cases: list[Case]) -> tuple[Measurement, str] | None:
+    """The worst one in the first of the cases that has a faulty tensor."""
+    for case in (case for case in cases if case.elements <= MAX_ELEMENTS_BROUGHT_BACK):
+        measurement = judge([case]).one()
+        faulty = {name: measurement.tensors[name] for name in measurement.faulty}
+        if excesses := {name: tensor.excess for name, tensor in faulty.items() if tensor.elements}:
+            return measurement, max(excesses, key=excesses.__getitem__)
+    return None
+
+
+def _failing_cases(results: Results) -> list[Case]:
+    return [finding.case for finding in results.faults] + [each.case for each in results if each.faulty]
+
+
+def _tensor_to_show(results: Results) -> tuple[Measurement, str] | None:
+    """Only where there is no fault will the first output do."""
+    if cases := _failing_cases(results):
+        return _failing_tensor(cases)
+    fits = (
+        each for each in results if each.first.elements and each.case.elements <= MAX_ELEMENTS_BROUGHT_BACK
+    )
+    return next(((each, next(iter(each.tensors))) for each in fits), None)
+
+
+def tensors(source: Results | Finding | Measurement | Case) -> dict[str, Any]:
+    """A case's inputs and results as CPU tensors, and `y_reference` and so on in float64.
+
+    Of results, the case is the first fault's, or else the first of all.
+    """
+    import torch
+
+    if isinstance(source, Results):
+        source = next(iter([*_failing_cases(source), *source]), source)
+    case = source.case if isinstance(source, Finding | Measurement) else source
+    if not isinstance(case, Case):
+        raise UsageError("tensors takes results that have a case, a finding, a measurement or a case")
+    shared_session().prepare([case])
+    arrays = shared_session().tensors(case)
+    return {
+        name: torch.from_numpy(array.values).to(getattr(torch, array.dtype)) for name, array in arrays.items()
+    }
+
+
+def _values(measurement: Measurement, name: str) -> tuple[np.ndarray, np.ndarray] | None:
+    arrays = shared_session().tensors(measurement.case)
+    names = name, f"{name}_reference"
+    if not all(each in arrays for each in names):
+        return None
+    got, true = (arrays[each].values for each in names)
+    got, true = (each.astype(np.promote_types(each.dtype, float)) for each in (got, true))
+    return (got, true) if got.shape == true.shape else None
+
+
+def worst_elements(results: Results, count: int = 6) -> pd.DataFrame:
+    """Of the tensor at fault, or else of the output. It is empty for a fault that lies in no element."""
+    chosen = _tensor_to_show(results)
+    if not chosen or not (values := _values(*chosen)):
+        return pd.DataFrame()
+    (measurement, name), (got, true) = chosen, values
+    errors = np.where(np.isfinite(true), np.abs(got - true), 0)
+    furthest = np.argsort(errors, axis=None)[::-1][:count]  # NaN sorts as the largest
+    places = [np.unravel_index(index, errors.shape) for index in furthest]
+    return pd.DataFrame(
+        {
+            "case": str(measurement.case),
+            "element": f"{name}[{', '.join(map(str, place))}]",
+            "value": f"{got[place]:.8g}",
+            "true value": f"{true[place]:.8g}",
+            "error": errors[place],
+        }
+        for place in places
+    )
+
+
+def nearest_cases(results: Results) -> display.Shown | None:
+    """For each fault, the smallest case that shows it, and below that the nearest one that is right."""
+    rows = [
+        {
+            "fault": finding.kind,
+            "case": role,
+            "called with": str(case),
+            "result": tables.summed_up(judge([case]).table),
+        }
+        for finding in results.faults
+        for role, case in (("smallest failing", finding.case), ("nearest passing", finding.passing))
+        if case and finding.passing
+    ]
+    return display.table(pd.DataFrame(rows)) if rows else None
+
+
+def _texts_of(file: str) -> list[str]:
+    if file == "notebook_cell.py":
+        return [cell.source for cell in reversed(notebook.cells())]
+    namesakes = [each for each in shared_session().loaded_files if each.endswith(file.rpartition("/")[2])]
+    linecache.checkcache()
+    return ["".join(linecache.getlines(each)) for each in namesakes if public_path(each) == file]
+
+
+def marked_source(results: Results) -> display.Shown | None:
+    """The functions that have a suspect line, or a path that no case took."""
+    suspects = [line for finding in results.faults for line in finding.lines]
+    listings = source.marked(suspects, results.unreached, _texts_of)
+    return display.joined([display.paragraph(source.LEGEND), *listings]) if listings else None
+
+
+def fault_map(results: Results) -> Picture | None:
+    """Where a failing case's errors lie, under the tiles that the kernel's programs store.
+
+    The smallest case seldom shows a pattern, so the user's own comes first, and then a larger probe.
+    """
+    fitting = [
+        each.case
+        for each in results.probes
+        if each.faulty
+        and each.case.rows <= probe_plots.MOST_ROWS
+        and each.case.width <= probe_plots.MOST_COLUMNS
+    ]
+    fitting.sort(key=lambda case: (len(case.input.words() + case.usage.words()), -case.elements))
+    chosen = _failing_tensor(
+        [each.case for each in results if each.faulty] + fitting[:1] + _failing_cases(results)
+    )
+    if not chosen or not (values := _values(*chosen)):
+        return None
+    (measurement, name), writers = chosen, None
+    if measurement.case.elements <= MOST_TRACED_ELEMENTS:
+        with suppress(JobFailed, NotApplicable):
+            writers = shared_session().remembered(Writers(measurement.case.in_eager(), name, TRACING_SECONDS))
+    return probe_plots.element_errors(measurement, name, *values, writers, results.environment)

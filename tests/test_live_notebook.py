@@ -143,9 +143,7 @@ def test_a_verdict_is_marked_once_its_file_is_edited(notebook, tmp_path):
 def test_an_interrupt_waits_for_an_import_to_end(notebook, tmp_path):
     module = f"import time\nopen({str(tmp_path / 'up')!r}, 'w')\ntime.sleep(0.5)\nWHOLE = True"
     (tmp_path / "slow_import.py").write_text(module)
-    notebook.send(
-        f"import sys, time\nsys.path.append({str(tmp_path)!r})\nimport slow_import\ntime.sleep(100)", "other"
-    )
+    notebook.send(f"import sys\nsys.path.append({str(tmp_path)!r})\nimport slow_import", "other")
     wait_until((tmp_path / "up").exists)
     notebook.manager.interrupt_kernel()
     assert notebook.outputs() == INTERRUPTED

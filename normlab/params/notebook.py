@@ -9,13 +9,14 @@ import functools
 import hashlib
 import re
 import signal
+import sys
 import threading
 import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from normlab.core.errors import UsageError
 from normlab.core.finding import listed
@@ -112,12 +113,19 @@ def _show_interrupt(shell: Any, kind: type, error: Any, frames: Any, tb_offset: 
     shell.showtraceback((kind, error, frames))
 
 
+def _interrupt(*_: Any) -> NoReturn:
+    raise KeyboardInterrupt
+
+
 def _interrupt_between_imports(number: int, frame: FrameType | None) -> None:
     """A library that is left half imported, as torch is, stays broken until the kernel restarts."""
-    files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
-    if not any(file.startswith("<frozen importlib") for file in files):
-        raise KeyboardInterrupt
-    threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), number)).start()
+    frames = (each for each, _ in traceback.walk_stack(frame))
+    importers = [each.f_back for each in frames if each.f_code.co_filename.startswith("<frozen importlib")]
+    if not importers or not importers[-1]:
+        _interrupt()
+    else:  # its next step interrupts it, even if that ends the cell
+        importers[-1].f_trace = _interrupt
+        sys.settrace(lambda *_: None)
 
 
 def _guard_imports(*_: Any) -> None:

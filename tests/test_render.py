@@ -327,7 +327,7 @@ def test_resume_renders_again_once_a_file_that_the_target_imports_is_edited(tmp_
 
     def rendered():
         assert cli("render", notebook, "--out", page.parent, "--resume") == 0
-        return page.read_bytes()
+        return page.stat().st_mtime_ns  # two renders within a minute can have the same bytes
 
     first = rendered()
     assert rendered() == first

@@ -58,6 +58,18 @@ def test_an_old_folder_gets_an_answer_that_reaches_the_map_beside_it(tmp_path):
     assert "0.6.1" in told and "(../map/README.md)" in told and "keeps the kernel" not in told
 
 
+def test_an_index_tells_of_other_drops_and_links_to_the_results_beside_it(tmp_path):
+    drop = "A kernel that writes through a loaded address is dropped by torch 2.14.1."
+    content = data.read(RELEASED / "results" / "01_reproduce.json")
+    for parent in ("results", "scratch"):
+        (tmp_path / parent).mkdir()
+        folder_of(tmp_path / parent / "speed", {"05": {}})
+        folder = folder_of(tmp_path / parent / "main", {"01": content, "02": {"conclusions": ["Why.", drop]}})
+        assert drop in first_screen(folder)
+        assert ("[speed](../speed/README.md)" in index_of(folder)) == (parent == "results")
+        assert ('href="../speed/index.html"' in (folder / "index.html").read_text()) == (parent == "results")
+
+
 def test_the_first_screen_has_a_row_for_each_op_that_is_affected(tmp_path):
     def cell(torch, op, liger, outcome="correct", mode="compiled"):
         return {"torch": torch, "mode": mode, "op": op, "liger": liger, "outcome": outcome, "steps": 2}
@@ -73,7 +85,8 @@ def test_the_first_screen_has_a_row_for_each_op_that_is_affected(tmp_path):
     told = first_screen(folder_of(tmp_path / "out", {"04": {"releases": cells, "conclusions": ["Some."]}}))
     assert [line.strip() for line in told.splitlines() if "kernel dropped" in line] == [
         "| layer_norm | 0.6.2 | torch 2.9.1 and 2.10.0 | **kernel dropped** |",
-        "| swiglu | 0.8.7 | torch 2.10 and older (in replay) | **kernel dropped** |",
+        "| swiglu | 0.8.7 | torch 2.10 and older (in replay); not tried on torch 2.9.1 "
+        "| **kernel dropped** |",
     ]
     assert "On torch 2.11.0, everything that was tried is right" in told
     assert "On torch 2.9.1, it has only layer_norm" in told

@@ -83,8 +83,17 @@ def affected_table(cells: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
         for outcome in _UNSAFE:
             if ligers := "; ".join(_releases_of_op(calls, outcome)):
                 stacks.setdefault((str(op), ligers, outcome), []).append(str(stack))
+
+    def where(op: str, outcome: str, names: list[str]) -> str:
+        """A release with this outcome for another op would otherwise read as safe for this one."""
+        alike = cells[(cells["outcome"] == outcome) & (cells["mode"] != "replay")]
+        untried = set(alike["stack"]) - set(cells["stack"][cells["op"] == op])
+        return torch_names(names, cells) + (
+            f"; not tried on {torch_names(untried, cells)}" if untried else ""
+        )
+
     rows = [
-        [op, ligers, torch_names(names, cells), outcome] for (op, ligers, outcome), names in stacks.items()
+        [op, ligers, where(op, outcome, names), outcome] for (op, ligers, outcome), names in stacks.items()
     ]
     return ["op", "Liger releases", "on", "outcome"], rows
 

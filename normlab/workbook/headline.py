@@ -28,6 +28,7 @@ _WHY_LOST = (
     "torch 2.11 takes it to write every tensor, so the weight that is saved for backward counts as an "
     "intermediate, whose memory may be reused."
 )
+_ANOTHER_DROP = " is dropped by "  # in the conclusions of 02_root_cause
 _OLD_EXAMPLE = "The example kernel, with its planted fault. Fault: padding-in-variance"
 
 
@@ -60,6 +61,7 @@ class Headline:
     who: list[str] = field(default_factory=list)
     remedy: str = ""
     releases: ReleaseMap | None = None  # its table of affected releases comes before `who`
+    other_drops: str = ""  # kernels that lose their launch for another cause, also on a newer torch
     left_out: str = ""  # where `what` reports no fault
 
 
@@ -157,7 +159,9 @@ def _of_finding(finding: Record, run: Record, runs: list[Record], folder: Path) 
     if lost := _lost_weight_beside(finding, runs):
         what, why = f"{what} {sentences.of_finding(*lost)}", f"{why} {_WHY_LOST}"
     advice = upgrade_advice(pd.DataFrame(releases.cells)) if releases else []
-    return Headline(what, run, why, who, " ".join([*advice, finding["remedy"]]), releases)
+    told = (text for each in runs for text in each["content"].get("conclusions", []))
+    other_drops = " ".join(dict.fromkeys(text for text in told if is_mapped and _ANOTHER_DROP in text))
+    return Headline(what, run, why, who, " ".join([*advice, finding["remedy"]]), releases, other_drops)
 
 
 def _of_measurements(runs: list[Record]) -> Headline:

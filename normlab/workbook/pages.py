@@ -111,6 +111,12 @@ def _described(folder: Folder, run: dict[str, Any]) -> dict[str, Any]:
     return run | {"content": content, "png": png, "has_previous": has_previous}
 
 
+def _folders_beside(folder: Path) -> list[str]:
+    """Only within a folder called results: elsewhere, the neighbours may be meant for other readers."""
+    manifests = folder.parent.glob(f"*/{data.MANIFEST}") if folder.parent.name == "results" else ()
+    return sorted(each.parent.name for each in manifests if each.parent != folder)
+
+
 def write_index(folder: Folder) -> None:
     runs = [_described(folder, run) for _, run in sorted(folder.runs.items())]
     measurements = [row for run in runs for row in unplanted(run["content"], "measurements")]
@@ -126,6 +132,7 @@ def write_index(folder: Folder) -> None:
         "unfinished": listed(unfinished, most=4),
         "replay_note": REPLAY_NOTE if any(row["mode"] == "replay" for row in measurements) else "",
         "environments": list({hardware(run["environment"]): run["environment"] for run in runs}.values()),
+        "others": _folders_beside(folder.path.resolve()),
         "commands": list(dict.fromkeys(run["command"] for run in runs)),
     }
     write_whole(folder.path / "index.html", _JINJA.get_template("index.html.j2").render(context))

@@ -114,12 +114,13 @@ report.answer("No fault.")"""
         ("layer.eps = 1.0", "new", "layer"),
         ("layer.half();", "new", "layer"),
         ("def helper(x):  # the same\n    return x + GAIN", "helper", None),
-        ("unrelated = op(torch.ones(2))", "new", None),
+        ("x = op(torch.ones(2))", "new", None),
+        ("def other():\n    table = 1", "new", None),
     ],
 )
 def test_a_verdict_is_marked_once_what_it_rests_on_changes(notebook, source, cell, changed):
     notebook.run("import torch\ntable, layer = torch.ones(2), torch.nn.LayerNorm(2)", "new")
-    notebook.run("GAIN = 2", "gain")
+    notebook.run("GAIN, x = 2, 0", "gain")
     notebook.run("def helper(x): return x + GAIN", "helper")
     notebook.run("def op(x): return layer(helper(x)) * table", "op")
     assert notebook.run(CHECKED, "check").startswith("No fault.")

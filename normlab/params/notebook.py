@@ -9,14 +9,17 @@ import functools
 import hashlib
 import re
 import signal
+import symtable
 import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from normlab.core.errors import UsageError
 from normlab.core.finding import listed
@@ -24,6 +27,17 @@ from normlab.params.cell_source import running_shell
 
 INTERRUPTED = "Interrupted. Run the cell again to go on."
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
+
+
+class Statement(NamedTuple):
+    source: str  # without its comments and layout
+    reads: tuple[str, ...]
+
+
+def _globals_read(table: symtable.SymbolTable) -> Iterator[str]:
+    yield from (each.get_name() for each in table.get_symbols() if each.is_global() and each.is_referenced())
+    for child in table.get_children():
+        yield from _globals_read(child)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,13 +75,16 @@ class Cell:
             each.attr for each in attributes if ast.unparse(each.value) in holders
         ]
 
-    def statements_binding(self, name: str) -> list["Cell"]:
-        """Each as a cell of its own, without its comments and layout."""
-        return [each for each in self._parts if each.binds(name)]
-
     @functools.cached_property
-    def _parts(self) -> list["Cell"]:
-        return [Cell(ast.unparse(each)) for each in self._statements]
+    def by_global(self) -> dict[str, list["Statement"]]:
+        """The statements that bind each global name."""
+        found = defaultdict(list)
+        for source in map(ast.unparse, self._statements):
+            with suppress(SyntaxError):  # such as an await outside a function
+                table = symtable.symtable(source, "", "exec")
+                for symbol in (each for each in table.get_symbols() if each.is_local()):
+                    found[symbol.get_name()].append(Statement(source, tuple(_globals_read(table))))
+        return found
 
     def binds(self, name: str) -> bool:
         own = [node.name for node in self._nodes if isinstance(node, _DEFINITIONS)]
@@ -157,14 +174,9 @@ def _cell_binding(name: str) -> Cell | None:
     return next((cell for cell in reversed(_cells) if cell.binds(name)), None)
 
 
-def statements_binding(name: str) -> list[str]:
+def statements_binding(name: str) -> list[Statement]:
     """In the cell that last bound the name."""
-    cell = _cell_binding(name)
-    return [each.source for each in cell.statements_binding(name)] if cell else []
-
-
-def names_behind(name: str) -> list[str]:
-    return [read for source in statements_binding(name) for read in Cell(source).names_read([])]
+    return next((cell.by_global[name] for cell in reversed(_cells) if name in cell.by_global), [])
 
 
 def _seems_edited(cell: Cell) -> bool:

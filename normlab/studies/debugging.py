@@ -39,28 +39,34 @@ def _failing_cases(results: Results) -> list[Case]:
     return [finding.case for finding in results.faults] + [each.case for each in results if each.faulty]
 
 
-def _tensor_to_show(results: Results) -> tuple[Measurement, str] | None:
-    """Only where there is no fault will the first output do."""
-    if cases := _failing_cases(results):
-        return _failing_tensor(cases)
+def _first_output(results: Results) -> tuple[Measurement, str] | None:
     fits = (
         each for each in results if each.first.elements and each.case.elements <= MAX_ELEMENTS_BROUGHT_BACK
     )
     return next(((each, next(iter(each.tensors))) for each in fits), None)
 
 
+def _tensor_to_show(results: Results) -> tuple[Measurement, str] | None:
+    """Only where there is no fault will the first output do."""
+    cases = _failing_cases(results)
+    return _failing_tensor(cases) if cases else _first_output(results)
+
+
 def tensors(source: Results | Finding | Measurement | Case) -> dict[str, Any]:
     """A case's inputs and results as CPU tensors, and `y_reference` and so on in float64.
 
-    Of results, the case is the first fault's, or else the first of all.
+    Of results, it is the first fault's case that has a wrong tensor, or else the first that ran. With neither
+    within the limit on elements, there are none.
     """
     import torch
 
     if isinstance(source, Results):
-        source = next(iter([*_failing_cases(source), *source]), source)
+        if not (chosen := _tensor_to_show(source) or _first_output(source)):
+            return {}
+        source = chosen[0]
     case = source.case if isinstance(source, Finding | Measurement) else source
     if not isinstance(case, Case):
-        raise UsageError("tensors takes results that have a case, a finding, a measurement or a case")
+        raise UsageError("tensors takes results, a finding, a measurement or a case")
     shared_session().prepare([case])
     arrays = shared_session().tensors(case)
     return {
@@ -101,18 +107,20 @@ def worst_elements(results: Results, count: int = 6) -> pd.DataFrame:
 
 def nearest_cases(results: Results) -> display.Shown | None:
     """For each fault, the smallest case that shows it, and below that the nearest one that is right."""
-    rows = [
-        {
-            "fault": finding.kind,
-            "case": role,
-            "called with": str(case),
-            "result": tables.summed_up(judge([case]).table),
-        }
-        for finding in results.faults
-        for role, case in (("smallest failing", finding.case), ("nearest passing", finding.passing))
-        if case and finding.passing
-    ]
-    return display.table(pd.DataFrame(rows)) if rows else None
+    rows = []
+    for finding in results.faults:
+        if finding.passing:
+            failing, passing = judge([finding.case]), judge([finding.passing])
+            unseen = f", but {finding.kind}" * failing.one().is_right  # a stray load need spoil no result
+            rows.append(
+                (finding.kind, "smallest failing", finding.case, tables.summed_up(failing.table) + unseen)
+            )
+            rows.append((finding.kind, "nearest passing", finding.passing, tables.summed_up(passing.table)))
+    return (
+        display.table(pd.DataFrame(rows, columns=["fault", "case", "called with", "result"]))
+        if rows
+        else None
+    )
 
 
 def _texts_of(file: str) -> list[str]:

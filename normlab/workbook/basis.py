@@ -47,7 +47,9 @@ def _reachable(names: Iterable[str]) -> list[str]:
     """These names, those that their statements read, and so on."""
     found, known = list(dict.fromkeys(names)), notebook.namespace()
     for name in found:
-        read = notebook.names_behind(name)
+        read = dict.fromkeys(
+            each for statement in notebook.statements_binding(name) for each in statement.reads
+        )
         found += [each for each in read if each not in found and not isinstance(known.get(each), ModuleType)]
     return [name for name in found if name in known]
 

@@ -29,8 +29,8 @@ def _on_rows(module: nn.Module, x: torch.Tensor, rows: torch.Tensor, axis: int) 
 def _axis_and_op(module: nn.Module, x: torch.Tensor, dimensions: int) -> tuple[int, str | None]:
     """Told by running it: T5LayerNorm is an RMSNorm, and a LayerNorm2d normalises its channels."""
     for axis in (-1, 1)[: 1 + (x.ndim > 2 and dimensions == 1)]:
-        shape = x.movedim(axis, -1).shape
-        shape = (*(min(size, 2) for size in shape[:-dimensions]), *shape[-dimensions:])
+        moved = x.movedim(axis, -1).shape
+        shape = (*(min(size, 2) for size in moved[:-dimensions]), *moved[-dimensions:])
         row = torch.linspace(-1, 1, shape[-1], device=x.device).expand(shape)
         scales = 1 + torch.arange(math.prod(shape[:-dimensions]), device=x.device)
         scaled = row * scales.view(*shape[:-dimensions], *[1] * dimensions)

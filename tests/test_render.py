@@ -295,6 +295,18 @@ def test_a_path_may_have_braces(tmp_path):
     assert cli("render", notebook, "--out", folder / "{out}") == 0
 
 
+@pytest.mark.parametrize(
+    ("times", "code"), [((399, 253, 1089), 0), ((399, 145, 682), 1), ((200, 70, 340), 0)]
+)
+def test_diff_tells_a_slower_call_from_a_busier_host(tmp_path, times, code):
+    def calls(*microseconds):
+        named = zip(("triton", "torch", "liger"), microseconds, strict=True)
+        return [{"implementation": name, "pass": "training", "microseconds": each} for name, each in named]
+
+    old = saved(tmp_path / "old.json", calls=calls(200, 145, 682))
+    assert cli("diff", old, saved(tmp_path / "new.json", calls=calls(*times))) == code
+
+
 def test_diff_follows_an_upgrade_of_liger(tmp_path, capsys):
     old = saved(
         tmp_path / "old.json", "unwritten", findings=[("kernel-dropped", "fault")], target="liger==0.6.2"

@@ -1,6 +1,7 @@
 """What changed between two sets of results."""
 
 import itertools
+import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -56,7 +57,14 @@ def _named(row: dict[str, Any], part: str) -> str:
     return ", ".join(filter(None, (cell_text(row.get(name)) for name in _KEYS[part] if name not in hidden)))
 
 
-def _changed_row(part: str, was: dict[str, Any], now: dict[str, Any]) -> Iterator[Change]:
+def _host_drift(was: Rows, now: Rows, key: tuple[str, ...]) -> float:
+    """How the other implementations' times for the same call changed. A busy host slows them all."""
+    others = (each for each in was.keys() & now.keys() if each != key and each[1:] == key[1:])
+    times = ((was[each].get("microseconds"), now[each].get("microseconds")) for each in others)
+    return statistics.median([after / before for before, after in times if before and after] or [1.0])
+
+
+def _changed_row(part: str, was: dict[str, Any], now: dict[str, Any], drift: float) -> Iterator[Change]:
     name = _named(now, part)
     for field, topic in (("verdict", "Verdicts"), ("outcome", "Releases")):
         if was.get(field) != now.get(field):
@@ -74,8 +82,11 @@ def _changed_row(part: str, was: dict[str, Any], now: dict[str, Any]) -> Iterato
     before, after = was.get("microseconds"), now.get("microseconds")
     if before and not after:
         yield Change("Speed", f"{name}: no longer timed, {now.get('not timed')}", True)
-    if before and after and max(after / before, before / after) > SPEED_NOISE[part]:
-        yield Change("Speed", f"{name}: {before:.4g} -> {after:.4g} microseconds", after > before)
+    if before and after:
+        # It must have changed both in itself and beside the others.
+        ratios = after / before, after / before / drift
+        if min(ratios) > SPEED_NOISE[part] or max(ratios) < 1 / SPEED_NOISE[part]:
+            yield Change("Speed", f"{name}: {before:.4g} -> {after:.4g} microseconds", after > before)
 
 
 def _changed_run(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
@@ -103,7 +114,8 @@ def _changed_run(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
         if part in SPEED_NOISE and stacks[0].get("device") != stacks[1].get("device"):
             continue  # another device's times say nothing about an upgrade
         for key in (key for key in now if key in was):
-            yield from _changed_row(part, was[key], now[key])
+            drift = _host_drift(was, now, key) if part == "calls" else 1.0
+            yield from _changed_row(part, was[key], now[key], drift)
         yield from _faults(new, (row for key, row in now.items() if key not in was))
         if shared := was.keys() & now.keys():
             yield Change(COMPARED, f"{len(shared)} rows of {part}")

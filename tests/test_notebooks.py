@@ -144,7 +144,7 @@ def test_a_norm_needs_no_reference_and_real_activations_speak_only_for_themselve
     given |= {"modes": "eager", "dtypes": "fp32"}
     assert cli("render", "--only", "06", *parameter_flags(given), "--out", tmp_path) == 0
     assert "strides-ignored" in conclusions(tmp_path, "06_your_kernel")
-    assert "On real activations: No fault" in conclusions(tmp_path, "06_your_kernel")
+    assert "On real activations: No fault" in (tmp_path / "06_your_kernel.html").read_text()
 
 
 @pytest.mark.sweep

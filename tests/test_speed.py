@@ -78,7 +78,7 @@ def study(monkeypatch):
         if case.target == "liger":
             raise JobFailed("it hung")
         op = NormOp(bind(MODULES[case.target][case.op], case, "cpu"), case, "cpu")
-        return checked_times(op, job.on_host, job.fused_add, job.two_launches)
+        return checked_times(op, job)
 
     stream = SimpleNamespace(wait_stream=id, synchronize=lambda: None)
     cuda = {
@@ -94,9 +94,11 @@ def study(monkeypatch):
     monkeypatch.setattr(timing, "CALLS_PER_HOST_BATCH", 1)
     monkeypatch.setattr(speed, "CALL_SHAPE", (4, 32))
     monkeypatch.setattr(speed, "environment", lambda: None)
-    monkeypatch.setattr(
-        speed, "shared_session", lambda: SimpleNamespace(has_gpu=True, prepare=list, remembered=answer)
-    )
+    session = SimpleNamespace(has_gpu=True, prepare=list, remembered=answer, environment={"memory_bytes": 0})
+    session.workers, session.expect_many_cases = nullcontext, lambda: None
+    session.ahead = lambda jobs: [answer(job) for job in jobs]
+    monkeypatch.setattr(speed, "shared_session", lambda: session)
+    seen.environment = session.environment
     return seen
 
 
@@ -127,6 +129,15 @@ def test_a_wrong_sum_is_not_timed(spoil, study, monkeypatch):
     monkeypatch.setattr(fused_add, "with_add", with_add)
     times = normlab.time_kernels(normlab.implementations("torch"), 32, "fp32", 128, "rms_norm", True)
     assert times.microseconds.isna().all() and times["not timed"].str.startswith("sum wrong").all()
+
+
+@on_a_cpu
+@pytest.mark.parametrize(("memory", "rehearsed"), [(2**30, 6), (2**14, 0)])
+def test_kernels_are_built_ahead_where_there_is_room_and_nothing_is_timed_then(memory, rehearsed, study):
+    study.environment["memory_bytes"] = memory
+    times = normlab.time_kernels(normlab.implementations("torch"), "2,4,8,16,32,64", "fp32", 128)
+    assert [job.is_rehearsal for job in study.jobs] == [True] * rehearsed + [False] * 6
+    assert len(study.switches) == 6 * 4 and times.share.notna().all()
 
 
 @on_a_cpu

@@ -85,6 +85,11 @@ def with_caches_of_its_own() -> Iterator[None]:
         yield
 
 
+def forgetting_its_tuning() -> AbstractContextManager[Any]:
+    """Inductor would keep a choice that it made while other workers had the GPU too."""
+    return torch._inductor.config.patch(autotune_local_cache=False)
+
+
 @contextmanager
 def noting_graphs(note: Callable[[], None]) -> Iterator[None]:
     """Calls `note` for each graph that Dynamo hands to a backend."""

@@ -11,12 +11,20 @@ MAX_ELEMENTS_BROUGHT_BACK = 2**24
 MAX_ELEMENTS_SIDE_BY_SIDE = 2**23
 
 
+def _most_elements(case: Case, environment: dict[str, Any]) -> int:
+    return environment["memory_bytes"] // (LIVE_TENSORS * (4 if case.dtype == "fp32" else 2))
+
+
+def side_by_side(case: Case, environment: dict[str, Any]) -> int:
+    """How many workers may each hold a norm of this size, and leave half of the memory free."""
+    return _most_elements(case, environment) // (2 * max(case.elements, 1))
+
+
 def too_large(case: Case, environment: dict[str, Any]) -> str:
     if case.op not in NORMS:  # its largest input says little of its size, so the worker decides
         return ""
     has_gpu = environment["device"] != "cpu"
-    size = LIVE_TENSORS * (4 if case.dtype == "fp32" else 2)
-    limits = {"elements": environment["memory_bytes"] // size}
+    limits = {"elements": _most_elements(case, environment)}
     if not has_gpu:
         limits = {name: min(most, limits.get(name, most)) for name, most in INTERPRETED_LIMITS.items()}
     for name, most in limits.items():

@@ -15,6 +15,8 @@ from normlab.params.parameters import parse
 from normlab.params.real_shapes import REAL_SHAPES
 from normlab.report.progress import progress
 from normlab.report.wording import op_name
+from normlab.session import limits
+from normlab.session.pool import MOST_WORKERS
 from normlab.session.session import shared_session
 from normlab.studies.judging import environment
 from normlab.worker.jobs import Time
@@ -23,6 +25,7 @@ Implementations = dict[str, tuple[str, str]]  # a name, to a target and a mode
 CALL_SHAPE = (512, 768)
 # The host's speed drifts from second to second, so implementations take turns.
 CALL_TURNS = 5
+JOBS_PER_BUILDER = 3  # for fewer, a worker takes longer to start than it saves
 # In place of a mode: eager, with the backward that the shared kernel uses on AMD and for the widest rows.
 TWO_LAUNCHES = "two launches"
 
@@ -52,11 +55,22 @@ def _job(
     return Time(case, host, 0, parse("fused_add", fused_add), two_launches=mode == TWO_LAUNCHES)
 
 
+def _build_ahead(jobs: list[Time]) -> None:
+    """Building takes far longer than timing, and only timing needs the GPU to itself."""
+    session = shared_session()
+    room = min((limits.side_by_side(job.case, session.environment) for job in jobs), default=0)
+    if (workers := min(room, MOST_WORKERS, len(jobs) // JOBS_PER_BUILDER)) > 1:
+        with session.workers(workers):
+            session.expect_many_cases()
+            session.ahead([replace(job, is_rehearsal=True) for job in jobs])
+
+
 def _timed(named: list[tuple[str, Time]], turns: int = 1) -> pd.DataFrame:
     session = shared_session()
     if not session.has_gpu:
         raise UsageError("there is nothing to time without a GPU")
     session.prepare(job.case for _, job in named)
+    _build_ahead([job for _, job in named if not job.on_host])
     rows = []
     lost: dict[Time, tuple[Measurement, dict[str, float]]] = {}
     for turn, (name, job) in progress(list(product(range(turns), named)), "timing", unit="case"):

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from normlab.core.measurement import Comparison, Measurement
-from normlab.hooks.compiler import compiling
+from normlab.hooks.compiler import compiling, forgetting_its_tuning
 from normlab.subjects.norm import fused_add, timing
 from normlab.subjects.norm.op import NormOp
 from normlab.worker import memory
 from normlab.worker.calling import Call, WatchedStep, read
+from normlab.worker.jobs import Time
 
 Times = tuple[Measurement, dict[str, float]]
 
@@ -55,11 +56,9 @@ def _taking_leaves(function: Callable[..., Any], op: NormOp, names: list[str]) -
     return call
 
 
-def _checked_times(function: Callable[..., Any], op: NormOp, on_host: bool, adds: bool) -> Times:
-    measurement = _judged(_as_a_norm(function) if adds else function, op)
-    if measurement.first.verdict != "ok":
-        return measurement, {}
-
+def _times(
+    function: Callable[..., Any], op: NormOp, measurement: Measurement, on_host: bool, adds: bool
+) -> Times:
     names = timing.operand_names(op)
     is_all_right = len(measurement.having("ok")) == len(measurement.tensors)
     has_backward = is_all_right and len(op.gradient_names) == len(names)
@@ -100,12 +99,17 @@ def _never_waiting() -> Iterator[None]:
         functional.forget_plans()
 
 
-def checked_times(op: NormOp, on_host: bool, adds: bool = False, two_launches: bool = False) -> Times:
+def checked_times(op: NormOp, job: Time) -> Times:
     """The function that is timed is the very one that was judged. Only right results are timed."""
     op.parameters = ()  # timed operands are plain tensors, and nn.Parameters would be compiled apart
+    called = fused_add.with_add(op) if job.fused_add else op.function
     with (
         _in_a_process_group(),
-        _never_waiting() if two_launches else nullcontext(),
-        compiling(fused_add.with_add(op) if adds else op.function, op.case.mode) as (function, _),
+        _never_waiting() if job.two_launches else nullcontext(),
+        forgetting_its_tuning(),
+        compiling(called, op.case.mode) as (function, _),
     ):
-        return _checked_times(function, op, on_host, adds)
+        measurement = _judged(_as_a_norm(function) if job.fused_add else function, op)
+        if job.is_rehearsal or measurement.first.verdict != "ok":
+            return measurement, {}
+        return _times(function, op, measurement, job.on_host, job.fused_add)

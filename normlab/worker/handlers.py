@@ -209,7 +209,7 @@ class Handlers:
     def _time(self, job: jobs.Time) -> tuple[Measurement, dict[str, float]]:
         try:
             op = self.builder.norm(job.case)
-            return benchmark.checked_times(op, job.on_host, job.fused_add, job.two_launches)
+            return benchmark.checked_times(op, job)
         except UsageError:
             raise
         except Exception as error:

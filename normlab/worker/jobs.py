@@ -136,6 +136,7 @@ class Time(CaseJob[tuple[Measurement, dict[str, float]]]):
     turn: int  # only tells repeats apart, since answers are remembered
     fused_add: bool = False
     two_launches: bool = False  # the shared kernel's wide backward, as on a GPU where it can't wait
+    is_rehearsal: bool = False  # it only builds the kernels, which several workers can do at once
 
 
 @dataclass(frozen=True)

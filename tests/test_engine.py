@@ -90,6 +90,30 @@ def test_a_fault_of_size_is_shrunk_to_its_edge(is_wrong, smallest):
     assert (fault.kind, fault.case.shape) == ("special-case", smallest) and not is_wrong(fault.passing)
 
 
+def self_attention(is_wrong, length=64, **settings):
+    """Its reference takes any sizes. It wants the two lengths equal, and the two widths too."""
+
+    def excess(case):
+        queries, keys, width, values = case.shape
+        refusal = Comparison("raised", "it is refused", reason=Reason.LIMIT)
+        return refusal if queries != keys or width != values else 100 * is_wrong(queries, width)
+
+    space = Space({"queries": length, "keys": length, "width": 64, "values": 64}, ("width", "values"))
+    return checked(excess, lambda *sizes: True, space, **settings)
+
+
+@pytest.mark.parametrize("length", [8, 64, 4096])
+def test_sizes_that_only_the_target_wants_equal_move_together(length):
+    lab, (fault, *_) = self_attention(lambda length, width: length % 2 and length > 2, length)
+    assert list(lab.sizes(lab.base)) == ["queries", "width"] and fault.severity == "fault"
+    assert fault.case.shape == (3, 3, 1, 1) and fault.passing.shape[0] == fault.passing.shape[1]
+
+
+def test_a_narrowed_size_takes_its_equal_along():
+    lab, _ = self_attention(lambda length, width: False, sizes={"keys": (33,)})
+    assert {case.shape[:2] for case, each in lab.probes.items() if each.ran} == {(33, 33)}
+
+
 @pytest.mark.parametrize(
     ("is_wrong", "kind", "condition"),
     [

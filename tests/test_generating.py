@@ -49,6 +49,7 @@ def test_a_sound_kernel_passes_and_the_report_says_what_was_tried(name):
     assert " = 1, 2, 3, " in results.tried and "times 64" in results.tried and "Tried:" in repr(results)
     assert ("3 autotune configs" in results.tried) == (name == "product")
     assert any("The target refused" in gap for gap in results.gaps) == (name == "attention")
+    assert ("q.shape[2] = 1, 2, 3, " in results.tried) == (name == "attention")  # and k's length with it
 
 
 def test_named_sizes_can_be_narrowed(run_script):

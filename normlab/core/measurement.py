@@ -128,6 +128,11 @@ class Measurement:
     def having(self, *verdicts: str) -> tuple[str, ...]:
         return tuple(name for name, tensor in self.tensors.items() if tensor.verdict in verdicts)
 
+    @property
+    def lacks_backward(self) -> bool:
+        has_gradients = any(self.tensors[name].elements for name in self.gradients)
+        return bool(self.because(Reason.NO_BACKWARD)) and not has_gradients
+
     def because(self, reason: Reason) -> tuple[str, ...]:
         return tuple(name for name, tensor in self.tensors.items() if tensor.reason == reason)
 

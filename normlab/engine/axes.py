@@ -30,12 +30,12 @@ def _default(*names: str) -> Callable[[Lab, Case], Case | None]:
     return lambda lab, case: case.but(**{name: _DEFAULTS[name] for name in names})
 
 
-def _inference(base: Case) -> Case:
-    return base.but(no_grad=base.backward)
+def _inference(lab: Lab, base: Case) -> Case:
+    return base.but(no_grad=lab.given.backward)
 
 
 def _eval_mode(lab: Lab, base: Case) -> list[Case]:
-    return [each.but(eval_mode=True) for each in (_inference(base), base) if lab.profile.has_eval_mode]
+    return [each.but(eval_mode=True) for each in (_inference(lab, base), base) if lab.profile.has_eval_mode]
 
 
 def _omissions(lab: Lab, base: Case) -> list[Case]:
@@ -79,8 +79,8 @@ def _sequences(lab: Lab, base: Case) -> Iterator[Case]:
     training = [base.but(sequence=each) for each in (cases.OVERLAPPING, cases.UPDATED)]
     training += [case.but(sequence=cases.AFTER_OTHER_SIZES) for case in lab.preceded(base)]
     yield from training
-    yield from map(_inference, training)  # caches are often for inference only
-    yield from (_inference(case).but(eval_mode=True) for case in training if profile.has_eval_mode)
+    yield from (_inference(lab, case) for case in training)  # caches are often for inference only
+    yield from (_inference(lab, case).but(eval_mode=True) for case in training if profile.has_eval_mode)
     # A target that writes over its inputs has a finding for that, and cannot be expected to do these.
     overwritten = set(plain.evidence.overwritten)
     if base.backward:
@@ -187,7 +187,7 @@ AXES = (
         "calls",
         _default("inference_mode"),
         _words("torch.inference_mode"),
-        lambda lab, base: [_inference(base).but(inference_mode=True)],
+        lambda lab, base: [_inference(lab, base).but(inference_mode=True)],
     ),
     Axis("eval", "calls", _default("eval_mode"), _words("eval mode"), _eval_mode),
     Axis(
@@ -195,7 +195,7 @@ AXES = (
         "calls",
         lambda lab, case: case if case.usage.inference_mode else case.but(no_grad=False),
         _words("inference, under no_grad"),
-        lambda lab, base: [_inference(base)],
+        lambda lab, base: [_inference(lab, base)],
     ),
     Axis(
         "sequence",

@@ -3,12 +3,14 @@
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from normlab.core.cases import PLAIN_ATTENTION, Case
 from normlab.core.errors import JobFailed, NotApplicable, unknown
 from normlab.core.measurement import CURED_BY, Comparison, Measurement
 from normlab.core.variety import MASKED, Space
+from normlab.engine import ties
 from normlab.engine.axes import each_config
 from normlab.engine.kinds import OFFSET_LIMIT
 from normlab.engine.lab import Lab
@@ -34,17 +36,23 @@ def _is_slight(row: Comparison, usual: Comparison | None) -> bool:
 class ExampleLab(Lab):
     most_explained = 4
     space = Space()
+    _leaders: dict[str, str] = {}  # of the sizes that follow another, and so are not in the space
 
     def sizes(self, case: Case) -> dict[str, int]:
         """They are those of the first example of a list."""
-        return self.space.sizes | dict(case.input.sizes) if case.input.item == self.given.input.item else {}
+        usual, moved = (
+            self.space.sizes if case.input.item == self.given.input.item else {},
+            dict(case.input.sizes),
+        )
+        return {name: moved.get(name, size) for name, size in usual.items()}
 
     def variant(self, case: Case, sizes: dict[str, int] | None = None, **changes: Any) -> Case | None:
         if any(size not in self.search.sizes.get(name, [size]) for name, size in (sizes or {}).items()):
             return None
         every = self.sizes(case) | (sizes or {})
-        moved = tuple((name, size) for name, size in every.items() if size != self.space.sizes[name])
-        changed = case.but(sizes=moved, **changes)
+        moved = {name: size for name, size in every.items() if size != self.space.sizes[name]}
+        moved |= {name: moved[leader] for name, leader in self._leaders.items() if leader in moved}
+        changed = case.but(sizes=tuple(moved.items()), **changes)
         recipe = changed.but(layout=None, rounded_to=None).input
         if recipe.item != self.given.input.item:
             return changed
@@ -67,6 +75,8 @@ class ExampleLab(Lab):
         dtype = "fp32" if "fp32" in self.dtypes else (self.given.dtype, *self.dtypes)[-1]
         case = self.given.but(dtype=dtype, repeat=False, memory="poison", autotune=False)
         plain = self.one(self.given)
+        if all(self.one(each).lacks_backward for each in self.working):  # most of a reference's cost
+            case = case.but(backward=False)
         if (self.varies("sizes") or self.varies("values")) and not (plain.having("raised") and not plain.ran):
             with suppress(JobFailed, NotApplicable):
                 self.space = self.session.remembered(Explore(self.given))
@@ -74,6 +84,10 @@ class ExampleLab(Lab):
             self.search.sizes.keys() - self.space.sizes.keys() if self.space.sizes or plain.ran else ()
         ):
             raise unknown("size", name, self.space.sizes)
+        if self.varies("sizes") and plain.ran:
+            self._leaders = ties.leaders(self, case)
+            free = {name: size for name, size in self.space.sizes.items() if name not in self._leaders}
+            self.space = replace(self.space, sizes=free)
         for name, sizes in self.search.sizes.items() if self.space.sizes else ():
             case = case if self.sizes(case)[name] in sizes else self.variant(case, {name: min(sizes)}) or case
         # A view of a vast tensor is cut down too, since a copy of it is dense.

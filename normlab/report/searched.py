@@ -65,7 +65,8 @@ def trials(lab: Lab, outcome: Outcome) -> tuple[Trial, ...]:
     resized = {
         case: each
         for case, each in lab.controls.items()
-        if case.but(shape=plain.shape, sizes=plain.input.sizes, repeat=False) == plain
+        if case.but(shape=plain.shape, sizes=plain.input.sizes, repeat=False, backward=plain.backward)
+        == plain
     }
     is_sound = lab.one(lab.base).is_right  # or else every probe of the same size fails with it
     for case, each in (lab.probes | resized).items():

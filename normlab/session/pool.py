@@ -34,7 +34,7 @@ class Pool:
         self._python, self._inherit_path = python, inherit_path
         self._folder: ScratchFolder | None = None
         self._workers: list[Worker] = []
-        self._errands: dict[Worker, Job[Any]] = {}
+        self._errands: dict[Worker, tuple[Job[Any], float]] = {}
         self.files = LoadedFiles()
         self.liger_folders: dict[str, str | None] = {}
         self.most_workers = MOST_WORKERS
@@ -61,9 +61,9 @@ class Pool:
         while len(self._workers) < min(worker_limit(self.most_workers), count):
             self._start_worker()
 
-    def give_to_the_others(self, job: Job[Any]) -> None:
+    def give_to_the_others(self, job: Job[Any], seconds: float) -> None:
         """Each worker but the first does it once it is free. What comes of it is ignored."""
-        self._errands = dict.fromkeys(self._workers[1:], job)
+        self._errands = dict.fromkeys(self._workers[1:], (job, seconds))
 
     def _has_room_on_disk(self) -> None:
         """A full disk breaks a compile in many ways, and not all of them say so."""
@@ -91,7 +91,8 @@ class Pool:
                         worker.stop()
                 self.start(len(waiting) + len(running) if is_slow else 1)
                 for worker in (each for each in self._workers if each.job is None and each in self._errands):
-                    worker.send(self._errands.pop(worker), self.liger_folders, START_SECONDS)
+                    errand, seconds = self._errands.pop(worker)
+                    worker.send(errand, self.liger_folders, seconds)
                 for worker in self._workers[: self.most_workers if together else 1]:
                     if waiting and worker.job is None and worker.suits(waiting[0]):
                         job = waiting.popleft()

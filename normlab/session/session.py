@@ -17,7 +17,7 @@ from normlab.session import limits
 from normlab.session.pool import Pool
 from normlab.session.process import REMOVED_SWITCHES, TooSlow, WorkerLost
 from normlab.session.releases import provide_liger
-from normlab.worker.jobs import Answer, Array, CaseJob, Environment, FetchTensors, ImportTarget, Job, Measure
+from normlab.worker.jobs import Answer, Array, CaseJob, Environment, FetchTensors, Job, Measure
 
 DEFAULT_TIMEOUT = 120.0
 
@@ -38,7 +38,7 @@ def _habits(plain: Measurement) -> Habits | None:
     has_backward = None
     if any(plain.tensors[name].elements for name in plain.gradients):
         has_backward = True
-    elif plain.because(Reason.NO_BACKWARD):
+    elif plain.lacks_backward:
         has_backward = False
     return Habits(
         has_backward, plain.evidence.products, plain.evidence.left_alone, plain.evidence.overwritten
@@ -73,8 +73,9 @@ class Session:
         """A worker takes seconds to import torch, so all of them do that at once."""
         self._pool.start(self._pool.most_workers)
 
-    def import_ahead(self, case: Case) -> None:
-        self._pool.give_to_the_others(ImportTarget(case))
+    def warm_up(self, job: CaseJob[Any]) -> None:
+        """While the first worker does the single jobs, the others pay for their imports and first calls."""
+        self._pool.give_to_the_others(job, self._seconds_for(job))
 
     @contextmanager
     def time_limit(self, seconds: float) -> Iterator[None]:

@@ -25,7 +25,7 @@ from normlab.session.session import Session, shared_session
 from normlab.studies.checking import check
 from normlab.studies.fidelity import refuse_another_program
 from normlab.studies.judging import environment
-from normlab.worker.jobs import DescribeModel, MeasureParts
+from normlab.worker.jobs import DescribeModel, ImportTarget, MeasureParts
 
 AUDIT_MODES = ("compiled", "replay")
 AUDIT_TIMEOUT = 1800.0
@@ -100,7 +100,7 @@ def audit(
         session.notice_changes([case])
         with session.workers(MOST_WORKERS):
             session.expect_many_cases()
-            session.import_ahead(case)
+            session.warm_up(ImportTarget(case))
         announce("running the model in eager")
         outline, gaps = _outline(session, case), []
         for role, live in {"model": model, "reference": reference}.items():

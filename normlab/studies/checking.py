@@ -12,7 +12,7 @@ from normlab.core.modes import DEFAULT_MODES
 from normlab.core.profile import Layer
 from normlab.core.variety import AXES, Search
 from normlab.engine import kinds
-from normlab.engine.examples import ExampleLab
+from normlab.engine.examples import SMALL, ExampleLab
 from normlab.engine.lab import Lab
 from normlab.engine.norm import convention
 from normlab.engine.norm.kinds import RULES
@@ -28,14 +28,14 @@ from normlab.report.script import with_script
 from normlab.session.session import DEFAULT_TIMEOUT, shared_session
 from normlab.studies.fidelity import refuse_another_program
 from normlab.studies.judging import environment, on_layer, within_limit
-from normlab.worker.jobs import Describe, ListExamples, ListLayers
+from normlab.worker.jobs import Describe, ImportTarget, ListExamples, ListLayers
 
 
 def _on_examples(plain: list[Case], reference: str, example: str | None, as_given: bool) -> list[Case]:
     session = shared_session()
     plain = [case.but(op=REFERENCE, reference=reference, example=example) for case in plain]
     session.notice_changes(plain)
-    session.import_ahead(plain[0])
+    session.warm_up(ImportTarget(plain[0]))
     examples = session.remembered(ListExamples(plain[0]))
     if not as_given and any(each.dtype == "other" for each in examples):
         raise UsageError("dtypes: the example has no floating tensor to convert")
@@ -46,6 +46,8 @@ def _on_examples(plain: list[Case], reference: str, example: str | None, as_give
     ]
     usage = chosen[0].usage
     session.prepare(chosen)
+    if chosen[0].elements <= SMALL:
+        session.warm_up(Describe(chosen[0]))  # it runs the reference, and not the target
     if (
         usage.parameter_dtype
         and not usage.autocast

@@ -17,6 +17,7 @@ from .report.tables import program_diff as program_diff
 from .studies.auditing import audit as audit
 from .studies.auditing import layer_errors as layer_errors
 from .studies.checking import check as check
+from .studies.debugging import fault_histograms as fault_histograms
 from .studies.debugging import fault_map as fault_map
 from .studies.debugging import marked_source as marked_source
 from .studies.debugging import nearest_cases as nearest_cases

@@ -2,6 +2,7 @@
 
 from normlab.report.cause_sentences import (
     both_faults,
+    drops,
     first_stage,
     lost_weight,
     lucky_pass,
@@ -28,6 +29,7 @@ __all__ = [
     "both_faults",
     "call_cost",
     "compiling",
+    "drops",
     "first_stage",
     "lost_weight",
     "lucky_pass",

@@ -1,5 +1,7 @@
 """The closer look at a check: its source, its cases and its maps."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -71,6 +73,14 @@ def test_the_map_shows_the_wrong_tile_between_its_edges(results):
     assert np.flatnonzero(errors.max(0) > errors.min()).tolist() == list(range(16, 32))
     upright = {first[0] for first, second in axis.collections[0].get_segments() if first[0] == second[0]}
     assert upright == {15.5, 31.5} and not probe_plots.tile_edges(np.ones((2, 2)))
+
+
+def test_the_histograms_show_a_failing_probe_where_the_example_passes(results):
+    def words(results):
+        return [text.get_text() for text in normlab.fault_histograms(results).axes[0, 0].texts]
+
+    sound = normlab.judge([results.faults[0].passing])
+    assert "wrong" not in words(sound) and "wrong" in words(replace(results, measurements=list(sound)))
 
 
 def test_tensors_come_from_results_or_from_a_finding(results):

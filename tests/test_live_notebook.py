@@ -5,14 +5,18 @@ import re
 
 import pytest
 from jupyter_client.manager import start_new_kernel
+from nbformat.v4 import new_code_cell, new_notebook, new_output
 
 from helpers import wait_until
 from normlab.params.notebook import INTERRUPTED
+from normlab.workbook.export import PageExporter
 
 DEFAULTS = '# Parameters: as you like\ndtypes = "bf16"\nseed = 1'
 
 
 class Notebook:
+    summary = None
+
     def __init__(self):
         self.manager, self.client = start_new_kernel(env=os.environ)
 
@@ -24,6 +28,7 @@ class Notebook:
     def outputs(self):
         texts = []
         while (content := self.client.get_iopub_msg(timeout=120)["content"]).get("execution_state") != "idle":
+            self.summary = content.get("metadata", {}).get("normlab") or self.summary
             texts += [content["data"]["text/plain"]] if "data" in content else content.get("traceback", [])
         return " ".join(re.sub(r"\x1b\[[\d;]*m", "", " ".join(texts)).split())
 
@@ -137,7 +142,14 @@ def test_a_verdict_is_marked_once_its_file_is_edited(notebook, tmp_path):
     file.write_text("from torch.nn import LayerNorm")
     judged = f"nl.judge(nl.cases('{file}:LayerNorm', 'eager', 'fp32', '2x8'))"
     notebook.run(f"report = nl.Report()\nreport.add({judged})\nreport.answer('No fault.')", "check")
+    notebook.run("report.finish()", "summary")
+    output = new_output("display_data", data={}, metadata={"normlab": notebook.summary})
+    saved = new_notebook(cells=[new_code_cell("report.finish()", outputs=[output])])
+    assert "This run failed" not in PageExporter().from_notebook_node(saved)[0] and str(tmp_path) not in str(
+        saved
+    )
     file.write_text("from torch.nn import RMSNorm as LayerNorm")
+    assert "mine.py changed after the check" in PageExporter().from_notebook_node(saved)[0]
     assert "since mine.py changed" in notebook.run("pass")
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +19,7 @@ from normlab.judging.tally import Tally
 from normlab.report import display, tables, wording
 from normlab.report.results import Results
 from normlab.subjects.norm.bounds import expected_for
-from normlab.workbook import data, pages
+from normlab.workbook import data, pages, provenance
 from normlab.workbook.folder import Folder
 
 RELEASED = ROOT / "tests" / "released" / "2e13ef5"
@@ -59,13 +60,18 @@ def test_an_old_folder_gets_an_answer_that_reaches_the_map_beside_it(tmp_path):
 
 
 def test_an_index_tells_of_other_drops_and_links_to_the_results_beside_it(tmp_path):
-    drop = "A kernel that writes through a loaded address is dropped by torch 2.14.1."
+    drop = {"kernel": "loads its address", "torch": "2.9.1", "device": "cpu"}
+    newer = {"other_drops": [drop | {"torch": "2.14.1+cu130"}]}
     content = data.read(RELEASED / "results" / "01_reproduce.json")
     for parent in ("results", "scratch"):
         (tmp_path / parent).mkdir()
         folder_of(tmp_path / parent / "speed", {"05": {}})
-        folder = folder_of(tmp_path / parent / "main", {"01": content, "02": {"conclusions": ["Why.", drop]}})
-        assert drop in first_screen(folder)
+        folder = folder_of(tmp_path / parent / "main", {"01": content, "02": {"other_drops": [drop]}})
+        assert "torch 2.9.1 drops other kernels: one that loads its address (a CPU run)" in first_screen(
+            folder
+        )
+        folder_of(tmp_path / parent / "newer", {"02": newer}, tables=["other_drops"])
+        assert "torch 2.14.1 drops other kernels" in first_screen(folder)
         assert ("[speed](../speed/README.md)" in index_of(folder)) == (parent == "results")
         assert ('href="../speed/index.html"' in (folder / "index.html").read_text()) == (parent == "results")
 
@@ -238,6 +244,27 @@ def test_tables_tell_a_small_loss_from_garbage():
     lasts = (1.625, 1.66, 1.9, 9.0, float("nan"))
     grades = [wording.grade(vars(compared([-0.9727, -0.6484, 0, last]))) for last in lasts]
     assert grades == ["", wording.SLIGHT, "", wording.GARBAGE, wording.GARBAGE]
-    faults = ["wrong (9), slightly less exact", "wrong (92)", "y ok; dw wrong (garbage)"]
+    faults = ["wrong (9), near its limit", "wrong (92)", "y ok; dw wrong (garbage)"]
     assert len(set(map(display.shade, ["ok (1)", *faults]))) == 4
     assert not display.shade("garbage") and not display.shade("unwritten-memory")
+
+
+def test_a_folder_names_the_commit_of_a_checkout_and_of_no_other_repository(tmp_path):
+    def git(*words):
+        options = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        return subprocess.check_output(["git", *options, *words], cwd=tmp_path, text=True).strip()
+
+    for root in (tmp_path, tmp_path / "site-packages"):
+        (root / "normlab").mkdir(parents=True)
+        (root / "normlab" / "__init__.py").touch()
+    assert provenance.commit(tmp_path) is None
+    git("init"), git("add", "normlab"), git("commit", "-m", "First")
+    assert provenance.commit(tmp_path) == git("rev-parse", "--short", "HEAD")
+    assert provenance.commit(tmp_path / "site-packages") is None
+    (tmp_path / "normlab" / "__init__.py").write_text("edited = True")
+    assert provenance.commit(tmp_path).endswith(" with edits")
+    (tmp_path / "results").mkdir()
+    assert "at commit abc1234" in index_of(
+        folder_of(tmp_path / "results" / "a", {"01": {}}, commit="abc1234")
+    )
+    assert "| abc1234 |" in (tmp_path / "results" / "README.md").read_text()

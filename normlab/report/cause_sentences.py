@@ -1,6 +1,7 @@
 """The experiments that trace a dropped kernel to its cause, as sentences."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
@@ -115,6 +116,13 @@ def safe_casts(forms: Mapping[str, Measurement]) -> str:
     return told + f" Right, but widened to fp64: {'; '.join(widened)}." * bool(widened)
 
 
+def _fate(results: Results, mode: str) -> str:
+    runs = [each for each in results if each.case.mode == mode]
+    if any(each.faulty and any(launch.dropped for launch in each.evidence.analysed) for each in runs):
+        return "dropped"
+    return "kept" if all(each.first.verdict == "ok" for each in runs) else ""
+
+
 def still_dropped(kernel: str, results: Results) -> str:
     """For a check in modes compiled and mended."""
     stacks = {"compiled": wording.torch_release(results.environment), "mended": wording.MENDED}
@@ -122,12 +130,28 @@ def still_dropped(kernel: str, results: Results) -> str:
         del stacks["mended"]
     if results.unchecked:
         return f"A kernel that {kernel} could not be tried here. {results.unchecked}"
-    dropped, kept = [], []
-    for mode, stack in stacks.items():
-        runs = [each for each in results if each.case.mode == mode]
-        if any(each.faulty and any(launch.dropped for launch in each.evidence.analysed) for each in runs):
-            dropped.append(stack)
-        elif all(each.first.verdict == "ok" for each in runs):
-            kept.append(stack)
-    fates = [f"{fate} by {listed(names)}" for fate, names in (("dropped", dropped), ("kept", kept)) if names]
+    fates = [
+        f"{fate} by {names}"
+        for fate in ("dropped", "kept")
+        if (names := listed(stack for mode, stack in stacks.items() if _fate(results, mode) == fate))
+    ]
     return f"A kernel that {kernel} is {', and '.join(fates) or 'neither dropped nor right'}."
+
+
+def drops(checks: Mapping[str, Results]) -> pd.DataFrame:
+    """Which of these kernels the installed torch drops. An index tells of them as `other_drops`."""
+    return pd.DataFrame(
+        {"kernel": kernel, "torch": each.environment["torch"], "device": each.environment["device"]}
+        for kernel, each in checks.items()
+        if _fate(each, "compiled") == "dropped"
+    )
+
+
+def other_drops(rows: Sequence[Mapping[str, str]]) -> str:
+    """From the rows of `drops`, of any number of runs. It tells of the newest torch among them."""
+    if not rows:
+        return ""
+    newest = max(rows, key=lambda row: [int(part) for part in re.findall(r"\d+", row["torch"])[:3]])
+    kernels = listed(f"one that {row['kernel']}" for row in rows if row["torch"] == newest["torch"])
+    where = "a CPU run" if newest["device"] == "cpu" else f"run on {newest['device']}"
+    return f"With nothing logged, {wording.torch_release(newest)} drops other kernels: {kernels} ({where})."

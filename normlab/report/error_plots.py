@@ -47,7 +47,7 @@ def _tensor_names(results: Results) -> list[str]:
 
 def _notes(measurements: list[Measurement]) -> str:
     shapes = _distinct([shape_text(measurement.case.shape) for measurement in measurements])
-    notes = [f"Shape {shapes[0]}."] if len(shapes) == 1 else []
+    notes = [f"The largest input is {shapes[0]}."] if len(shapes) == 1 else []
     notes += [REPLAY_NOTE] * any(measurement.case.mode == "replay" for measurement in measurements)
     notes += ["Fresh memory was filled with zeros."] * any(
         measurement.case.memory == "zeros" for measurement in measurements

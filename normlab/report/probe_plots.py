@@ -78,6 +78,13 @@ def tile_edges(writers: np.ndarray) -> list[list[tuple[int, int]]]:
     return [[(x, y + 1), (x + 1, y + 1)] for y, x in across] + [[(x + 1, y), (x + 1, y + 1)] for y, x in down]
 
 
+def absolute_errors(got: np.ndarray, true: np.ndarray) -> np.ndarray:
+    """Infinite for a NaN where the true value is a number."""
+    with np.errstate(invalid="ignore"):
+        is_equal = (got == true) | np.isnan(true)
+        return np.nan_to_num(np.where(is_equal, 0, np.abs(got - true)), nan=np.inf, posinf=np.inf)
+
+
 def element_errors(
     measurement: Measurement,
     name: str,
@@ -87,9 +94,7 @@ def element_errors(
     environment: dict[str, Any],
 ) -> Picture:
     """Each element's error. Of a large tensor, it shows the part around the worst one."""
-    with np.errstate(invalid="ignore"):
-        is_equal = (got == true) | np.isnan(true)
-        errors = _as_rows(np.nan_to_num(np.where(is_equal, 0, np.abs(got - true)), nan=np.inf, posinf=np.inf))
+    errors = _as_rows(absolute_errors(got, true))
     worst = np.unravel_index(errors.argmax(), errors.shape)
     rows, columns = map(_window, errors.shape, map(int, worst), (MOST_ROWS, MOST_COLUMNS))
     shown = errors[rows, columns]

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from normlab.core.cases import NORMS
 from normlab.core.measurement import VERDICTS, Measurement, Role
 from normlab.report import wording
 from normlab.report.display import cell_text
@@ -24,11 +25,16 @@ def _error(row: Any) -> str:
     """As a multiple of its limit, so that a larger figure is worse in any dtype and tensor."""
     if row.nan or row.inf:
         return "NaN" if row.nan else "infinite"
+    largest = f"off by {cell_text(float(row.max_abs))}"
     if pd.notna(row.error_ratio) and pd.notna(row.limit_ratio) and row.limit_ratio:
         share = float(row.error_ratio / row.limit_ratio)
         if (share > 1) == (row.verdict == "wrong"):
-            return f"{cell_text(float(f'{share:.2g}'))}x limit"
-    return f"off by {cell_text(float(row.max_abs))}" if row.max_abs else "exact"
+            digits = 3 if 0.95 < share < 1.05 else 2
+            is_understated = (
+                1 < share <= wording.SLIGHT_EXCESS and wording.grade(row._asdict()) != wording.SLIGHT
+            )
+            return f"{cell_text(float(f'{share:.{digits}g}'))}x limit" + f", {largest}" * is_understated
+    return largest if row.max_abs else "exact"
 
 
 def _verdict_cell(row: Any) -> str:
@@ -79,6 +85,8 @@ def verdicts(frame: pd.DataFrame) -> pd.DataFrame:
         ]
         rows.append(row | {"detail": "; ".join(dict.fromkeys(filter(None, [*untold.detail, *breaks])))})
     table = pd.DataFrame(rows)
+    if "shape" in keys and not frame.op.isin(NORMS).all():  # it need not be that of any tensor in the row
+        table = table.rename(columns={"shape": "largest input"})
     return table.loc[:, (table != "").any()]
 
 

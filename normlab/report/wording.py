@@ -8,17 +8,19 @@ from typing import Any
 SPECIMEN_PREFIX = "layernorm_specimens."
 OLD_TORCH = "torch 2.10 and older"  # the releases that replay stands for
 MENDED = "the analysis of torch 2.11"
-SLIGHT, GARBAGE = "slightly less exact", "garbage"
+# They give a size and no cause: a wrong mask can cost as little as a lost digit does.
+SLIGHT, GARBAGE = "near its limit", "garbage"
 GARBAGE_SHARE = 0.1  # of the values' own size: past it, not even the first digit holds
 SLIGHT_EXCESS = 10  # times the limit, which is one digit
 GRADES_NOTE = (
-    f"A wrong result is “{SLIGHT}” if it is within {SLIGHT_EXCESS} times its limit, "
+    f"A wrong result is “{SLIGHT}” if it is within {SLIGHT_EXCESS} times that and no element is far off, "
     f"and “{GARBAGE}” if not even its first digit holds."
 )
 LIMIT_NOTE = (
     "In brackets is the RMS error over the most that rounding explains, so a larger figure is worse. "
-    "“Off by” gives the largest error, where the RMS error does not decide."
+    "“Off by” gives the largest error, where the RMS error understates it."
 )
+UNWRITTEN_NOTE = "“Unwritten” means that a result is whatever its memory held before."
 _NAMES = {
     "triton": "our Triton kernel",
     "torch": "PyTorch",
@@ -80,7 +82,7 @@ def grade(row: Mapping[str, Any]) -> str:
 
 def legend(rows: Sequence[Mapping[str, Any]]) -> str:
     """What a reader needs to know of a table of these rows' verdicts."""
-    notes = [LIMIT_NOTE]
+    notes = [LIMIT_NOTE, *[UNWRITTEN_NOTE] * any(row["verdict"] == "unwritten" for row in rows)]
     if any(row["verdict"] == "wrong" and grade(row) for row in rows):
         notes.append(GRADES_NOTE)
     return " ".join(notes)

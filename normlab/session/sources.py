@@ -6,6 +6,8 @@ import json
 import os
 from pathlib import Path
 
+from normlab.core.cache import cache_folder
+from normlab.core.files import write_whole
 from normlab.core.sources import state_of
 from normlab.worker.jobs import Loaded
 
@@ -35,6 +37,21 @@ def is_unchanged(listing: Path) -> bool:
     return listing.exists() and all(
         state_of(file) == state for file, state in map(json.loads, listing.read_text().splitlines())
     )
+
+
+def listed_aside(states: dict[str, str]) -> str:
+    """Lists files in the cache, since their paths must not be shared. Gives the list's name."""
+    text = "".join(f"{json.dumps(each)}\n" for each in sorted(states.items()))
+    name = hashlib.sha256(text.encode()).hexdigest()[:24]
+    write_whole(cache_folder("loaded") / name, text)
+    return name
+
+
+def edited_since(name: str) -> list[str]:
+    """The files of such a list that have changed. Another machine has no list, and can't tell."""
+    listing = cache_folder("loaded") / Path(name).name
+    states = map(json.loads, listing.read_text().splitlines() if listing.is_file() else ())
+    return [Path(file).name for file, state in states if state_of(file) not in (state, "")]
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import linecache
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from normlab.core.privacy import public_path
 from normlab.params import notebook
 from normlab.report import display, probe_plots, source, tables
 from normlab.report.canvas import Picture
+from normlab.report.error_plots import histograms
 from normlab.report.results import Results
 from normlab.session.limits import MAX_ELEMENTS_BROUGHT_BACK
 from normlab.session.session import shared_session
@@ -90,8 +92,8 @@ def worst_elements(results: Results, count: int = 6) -> pd.DataFrame:
     if not chosen or not (values := _values(*chosen)):
         return pd.DataFrame()
     (measurement, name), (got, true) = chosen, values
-    errors = np.where(np.isfinite(true), np.abs(got - true), 0)
-    furthest = np.argsort(errors, axis=None)[::-1][:count]  # NaN sorts as the largest
+    errors = probe_plots.absolute_errors(got, true)
+    furthest = np.argsort(errors, axis=None)[::-1][:count]
     places = [np.unravel_index(index, errors.shape) for index in furthest]
     return pd.DataFrame(
         {
@@ -138,11 +140,8 @@ def marked_source(results: Results) -> display.Shown | None:
     return display.joined([display.paragraph(source.LEGEND), *listings]) if listings else None
 
 
-def fault_map(results: Results) -> Picture | None:
-    """Where a failing case's errors lie, under the tiles that the kernel's programs store.
-
-    The smallest case seldom shows a pattern, so the user's own comes first, and then a larger probe.
-    """
+def _most_telling(results: Results) -> tuple[Measurement, str] | None:
+    """The smallest case seldom shows a pattern, so the user's own comes first, and then a larger probe."""
     fitting = [
         each.case
         for each in results.probes
@@ -151,9 +150,21 @@ def fault_map(results: Results) -> Picture | None:
         and each.case.width <= probe_plots.MOST_COLUMNS
     ]
     fitting.sort(key=lambda case: (len(case.input.words() + case.usage.words()), -case.elements))
-    chosen = _failing_tensor(
+    return _failing_tensor(
         [each.case for each in results if each.faulty] + fitting[:1] + _failing_cases(results)
     )
+
+
+def fault_histograms(results: Results) -> Picture:
+    """The errors of the cases that were asked for, and of a failing probe if those are all right."""
+    shown, chosen = list(results), _most_telling(results)
+    shown += [chosen[0]] if chosen and not any(each.faulty for each in results) else []
+    return histograms(replace(results, measurements=shown), unit="spacings")
+
+
+def fault_map(results: Results) -> Picture | None:
+    """Where a failing case's errors lie, under the tiles that the kernel's programs store."""
+    chosen = _most_telling(results)
     if not chosen or not (values := _values(*chosen)):
         return None
     (measurement, name), writers = chosen, None

@@ -63,7 +63,7 @@ class Basis:
         read = [name for name in cell.names_read([]) if _is_material(known.get(name))] if cell else []
         names = _reachable([*read, *notebook.chosen_sources()]) if is_live else []
         self._names = {name: self._state(name) for name in names if cell and not cell.binds(name)}
-        self._files = {file: state for file, state in files.items() if is_live and not is_library_file(file)}
+        self.files = {file: state for file, state in files.items() if is_live and not is_library_file(file)}
 
     @staticmethod
     def _state(name: str) -> Any:
@@ -71,5 +71,5 @@ class Basis:
 
     def changed(self) -> list[str]:
         names = [name for name, state in self._names.items() if self._state(name) != state]
-        files = (file for file, state in self._files.items() if state_of(file) not in (state, ""))
+        files = (file for file, state in self.files.items() if state_of(file) not in (state, ""))
         return [*names, *(Path(file).name for file in files)]

@@ -15,10 +15,12 @@ from normlab.core.finding import Finding, listed
 from normlab.core.privacy import public_path
 from normlab.report.records import finding_record, measurement_records, strict
 from normlab.report.results import Results
+from normlab.report.wording import SPECIMEN_PREFIX
 from normlab.workbook import migration, schema
 
 FORMAT = 1
 MANIFEST = "normlab.json"  # marks a folder as one that `render` made, and lists its runs
+_OLD_EXAMPLE = "The example kernel, with its planted fault. Fault: padding-in-variance"
 
 
 def _identity(finding: Finding) -> tuple[str | None, ...]:
@@ -107,6 +109,15 @@ def documents(path: str | Path) -> dict[str, dict[str, Any]]:
         raise UsageError(f"{public_path(path)} is not a results folder: it has no {MANIFEST}")
     finished = [run["name"] for run in read(path / MANIFEST)["runs"] if run["status"] == "ok"]
     return {name: _read(path / f"{name}.json", schema.DOCUMENT) for name in finished}
+
+
+def unplanted(content: dict[str, Any], part: str) -> list[dict[str, Any]]:
+    """A data file's measurements or findings, without the demonstrations."""
+    # Files from before the key `planted` mark the example kernel only in their conclusions.
+    is_old_example = any(text.startswith(_OLD_EXAMPLE) for text in content.get("conclusions", []))
+    planted = content.get("planted", ["notebook_cell.py:my_norm"] * is_old_example)
+    records = (each for each in content.get(part, []) if each["target"] not in planted)
+    return [each for each in records if not each["target"].startswith(SPECIMEN_PREFIX)]
 
 
 def _listed_runs(path: Path) -> list[dict[str, Any]]:

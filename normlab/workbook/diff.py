@@ -116,7 +116,8 @@ def _changed_run(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
         for key in (key for key in now if key in was):
             drift = _host_drift(was, now, key) if part == "calls" else 1.0
             yield from _changed_row(part, was[key], now[key], drift)
-        yield from _faults(new, (row for key, row in now.items() if key not in was))
+        if part == "measurements":
+            yield from _faults(new, part, (row for key, row in now.items() if key not in was))
         if shared := was.keys() & now.keys():
             yield Change(COMPARED, f"{len(shared)} rows of {part}")
         for side, count in (("old", len(was.keys() - now.keys())), ("new", len(now.keys() - was.keys()))):
@@ -125,20 +126,20 @@ def _changed_run(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
                 yield Change("Not compared", text, is_regression=side == "old")
 
 
-def _faults(content: dict[str, Any], rows: Iterable[dict[str, Any]]) -> Iterator[Change]:
-    """Among measurements that have nothing to be compared with."""
-    for row in rows:
-        if row.get("verdict") in FAULTY and row.get("target") not in content.get("planted", ()):
-            yield Change("Verdicts", f"{_named(row, 'measurements')}: new, and {row['verdict']}", True)
+def _faults(content: dict[str, Any], part: str, rows: Iterable[dict[str, Any]]) -> Iterator[Change]:
+    """Among rows that have nothing to be compared with."""
+    for row in data.unplanted(content | {part: list(rows)}, part):
+        if row.get("severity") == "fault":
+            yield Change("Findings", f"new: {row['kind']} in {row['target']} (fault)", True)
+        elif row.get("verdict") in FAULTY:
+            yield Change("Verdicts", f"{_named(row, part)}: new, and {row['verdict']}", True)
 
 
 def _new_run(name: str, content: dict[str, Any]) -> Iterator[Change]:
-    for row in content.get("findings", []):
-        if row.get("severity") == "fault" and row.get("target") not in content.get("planted", ()):
-            yield Change("Findings", f"{name}: new: {row.get('kind')} in {row.get('target')} (fault)", True)
-    yield from (
-        replace(each, text=f"{name}: {each.text}") for each in _faults(content, content["measurements"])
-    )
+    for part in ("findings", "measurements"):
+        yield from (
+            replace(each, text=f"{name}: {each.text}") for each in _faults(content, part, content[part])
+        )
 
 
 def changes(old: Path, new: Path) -> list[Change]:

@@ -5,7 +5,9 @@ from typing import Any
 
 from nbconvert.exporters import Exporter
 
+from normlab.core.finding import listed
 from normlab.params.notebook import digest
+from normlab.session.sources import edited_since
 
 
 def _summary(notebook: Any) -> dict[str, Any]:
@@ -24,6 +26,8 @@ def _problem(notebook: Any, summary: dict[str, Any]) -> str | None:
         return f"it has no current summary from report.finish(). {advice}"
     if any(digest(cell.source) not in summary["cells"] for cell in code):
         return f"a cell was skipped, or edited after it ran. {advice}"
+    if edited := listed(edited_since(summary.get("files") or ""), most=4):
+        return f"{edited} changed after the check. {advice}"
     return None
 
 

@@ -14,6 +14,7 @@ from normlab.core.measurement import FAULTY
 from normlab.core.outcomes import LOSES_A_WEIGHT, SILENTLY_WRONG, Outcome
 from normlab.core.targets import is_liger
 from normlab.report import sentences, wording
+from normlab.report.cause_sentences import other_drops
 from normlab.report.release_sentences import affected_table, map_advice, map_scope, upgrade_advice
 from normlab.workbook import data
 
@@ -28,8 +29,6 @@ _WHY_LOST = (
     "torch 2.11 takes it to write every tensor, so the weight that is saved for backward counts as an "
     "intermediate, whose memory may be reused."
 )
-_ANOTHER_DROP = " is dropped by "  # in the conclusions of 02_root_cause
-_OLD_EXAMPLE = "The example kernel, with its planted fault. Fault: padding-in-variance"
 
 
 @dataclass(frozen=True)
@@ -65,15 +64,6 @@ class Headline:
     left_out: str = ""  # where `what` reports no fault
 
 
-def unplanted(content: Record, part: str) -> list[Record]:
-    """A data file's measurements or findings, without the demonstrations."""
-    # Files from before the key `planted` mark the example kernel only in their conclusions.
-    is_old_example = any(text.startswith(_OLD_EXAMPLE) for text in content.get("conclusions", []))
-    planted = content.get("planted", ["notebook_cell.py:my_norm"] * is_old_example)
-    records = (each for each in content.get(part, []) if each["target"] not in planted)
-    return [each for each in records if not each["target"].startswith(wording.SPECIMEN_PREFIX)]
-
-
 def _map_of(content: Record, page: str) -> list[ReleaseMap]:
     cells = content.get("releases")
     if not isinstance(cells, list) or not all(
@@ -83,16 +73,27 @@ def _map_of(content: Record, page: str) -> list[ReleaseMap]:
     return [ReleaseMap(cells, page, content["environment"]["device"])] if cells else []
 
 
-def _maps_beside(folder: Path) -> list[ReleaseMap]:
-    """Those over several torch releases, in the folders next to this one."""
-    maps = []
+def _runs_beside(folder: Path, table: str) -> list[tuple[Record, str]]:
+    """The data and the page of each run that has this table, in the folders next to this one."""
+    found = []
     for manifest in sorted(folder.parent.glob(f"*/{data.MANIFEST}")):
         with suppress(UsageError, KeyError, TypeError):  # another folder's damage is not this one's
             for run in data.read(manifest)["runs"] if manifest.parent != folder else []:
-                if run["status"] == "ok" and "torch_versions" in run["parameters"]:
+                # Only a map's runs had parameters to know them by before a run listed its tables.
+                tables = run.get("tables", ["releases"] * ("torch_versions" in run["parameters"]))
+                if run["status"] == "ok" and table in tables:
                     content = data.read(manifest.with_name(f"{run['name']}.json"))
-                    maps += _map_of(content, f"../{manifest.parent.name}/{run['name']}.html")
-    return maps
+                    found.append((content, f"../{manifest.parent.name}/{run['name']}.html"))
+    return found
+
+
+def _maps_beside(folder: Path) -> list[ReleaseMap]:
+    return [each for content, page in _runs_beside(folder, "releases") for each in _map_of(content, page)]
+
+
+def _other_drops(runs: list[Record], folder: Path) -> str:
+    contents = [run["content"] for run in runs] + [each for each, _ in _runs_beside(folder, "other_drops")]
+    return other_drops([row for content in contents for row in content.get("other_drops", [])])
 
 
 def _own_maps(runs: list[Record]) -> list[ReleaseMap]:
@@ -140,7 +141,7 @@ def _lost_weight_beside(dropped: Record, runs: list[Record]) -> tuple[Record, Re
     found = (
         (each, run["environment"])
         for run in runs
-        for each in unplanted(run["content"], "findings")
+        for each in data.unplanted(run["content"], "findings")
         if (dropped["kind"], each["kind"]) == ("kernel-dropped", "weight-overwritten")
         if (each["target"], each["location"]) == (dropped["target"], dropped["location"])
     )
@@ -159,15 +160,14 @@ def _of_finding(finding: Record, run: Record, runs: list[Record], folder: Path) 
     if lost := _lost_weight_beside(finding, runs):
         what, why = f"{what} {sentences.of_finding(*lost)}", f"{why} {_WHY_LOST}"
     advice = upgrade_advice(pd.DataFrame(releases.cells)) if releases else []
-    told = (text for each in runs for text in each["content"].get("conclusions", []))
-    other_drops = " ".join(dict.fromkeys(text for text in told if is_mapped and _ANOTHER_DROP in text))
-    return Headline(what, run, why, who, " ".join([*advice, finding["remedy"]]), releases, other_drops)
+    drops = _other_drops(runs, folder) if is_mapped else ""
+    return Headline(what, run, why, who, " ".join([*advice, finding["remedy"]]), releases, drops)
 
 
 def _of_measurements(runs: list[Record]) -> Headline:
-    rows = [row for run in runs for row in unplanted(run["content"], "measurements")]
+    rows = [row for run in runs for row in data.unplanted(run["content"], "measurements")]
     for run in runs:
-        if any(row["verdict"] in FAULTY for row in unplanted(run["content"], "measurements")):
+        if any(row["verdict"] in FAULTY for row in data.unplanted(run["content"], "measurements")):
             advice = "Run normlab check on each target that is wrong, which names the cause and its fix."
             return Headline(sentences.of_rows(rows), run, remedy=advice)
     gaps = list(dict.fromkeys(gap for run in runs for gap in run["content"].get("gaps", [])))
@@ -185,11 +185,11 @@ def _of_answer(answer: str, run: Record) -> Headline:
 
 def headline(runs: list[Record], folder: Path) -> Headline:
     """It tells of the gravest fault. Each run holds its data file as `content`."""
-    findings = [(each, run) for run in runs for each in unplanted(run["content"], "findings")]
+    findings = [(each, run) for run in runs for each in data.unplanted(run["content"], "findings")]
     if faults := [pair for pair in findings if pair[0]["severity"] == "fault"]:
         finding, run = min(faults, key=lambda pair: _FIRST_KINDS.get(pair[0]["kind"], 0))
         return _of_finding(finding, run, runs, folder.resolve())
-    if measured := [run for run in runs if unplanted(run["content"], "measurements")]:
+    if measured := [run for run in runs if data.unplanted(run["content"], "measurements")]:
         return _of_measurements(measured)
     for run in runs:
         if conclusions := run["content"].get("conclusions"):

@@ -12,7 +12,7 @@ from normlab.report.tables import MOST_COLUMNS
 _PLAIN_INPUTS = (str(Recipe()), str(Recipe(unit_parameters=True)), "example")
 VERDICTS_NOTE = (
     "The worst over every shape and input in these runs. An empty cell was not run. "
-    f"Unwritten means uninitialised memory. {wording.GRADES_NOTE}"
+    f"{wording.UNWRITTEN_NOTE} {wording.GRADES_NOTE}"
 )
 
 

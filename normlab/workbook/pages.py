@@ -26,7 +26,7 @@ from normlab.report import display
 from normlab.report.records import hardware
 from normlab.workbook import data
 from normlab.workbook.folder import PREVIOUS, Folder
-from normlab.workbook.headline import headline, unplanted
+from normlab.workbook.headline import headline
 from normlab.workbook.overview import VERDICTS_NOTE, verdict_table
 
 LIST_MARK = "<!-- Written by normlab render. -->"
@@ -51,6 +51,10 @@ def _label(run: dict[str, Any]) -> str:
     return textwrap.shorten(f"{run['name']}: {given}" if given else run["name"], 200, placeholder=" …")
 
 
+def _commits(runs: list[dict[str, Any]]) -> str:
+    return listed(str(run["commit"]) for run in runs if run.get("commit"))
+
+
 _JINJA = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
     autoescape=select_autoescape(["html.j2"]),
@@ -63,6 +67,7 @@ _JINJA.filters |= {
     "link": quote,
     "hardware": hardware,
     "label": _label,
+    "commits": _commits,
     "shade": display.shade,
     "table": lambda table: Markup(display.table(pd.DataFrame(table[1], columns=table[0])).html),
     "markdown": lambda source: Markup(markdown2html_mistune(source)),
@@ -119,7 +124,7 @@ def _folders_beside(folder: Path) -> list[str]:
 
 def write_index(folder: Folder) -> None:
     runs = [_described(folder, run) for _, run in sorted(folder.runs.items())]
-    measurements = [row for run in runs for row in unplanted(run["content"], "measurements")]
+    measurements = [row for run in runs for row in data.unplanted(run["content"], "measurements")]
     unfinished = (run["name"] for run in runs if run["status"] != "ok" or run.get("overdue"))
     titles = Counter(run["title"] for run in runs)
     context = {

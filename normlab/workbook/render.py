@@ -20,7 +20,10 @@ from normlab.workbook import data, pages, scheduling
 from normlab.workbook.batch import Run
 from normlab.workbook.execution import Executed
 from normlab.workbook.folder import Folder, default_name, refuse_foreign
+from normlab.workbook.provenance import commit
 from normlab.workbook.staleness import loaded_files, run_fingerprint
+
+SHARED_TABLES = ("releases", "other_drops")  # the indexes of other folders look for these
 
 
 def _write_files(executed: Executed, record: dict[str, Any], staging: Path) -> dict[str, Any]:
@@ -37,6 +40,7 @@ def _write_files(executed: Executed, record: dict[str, Any], staging: Path) -> d
         (staging / f"{run.name}.json").unlink(missing_ok=True)
     else:
         content = data.read(staging / f"{run.name}.json")
+        record["tables"] = [name for name in SHARED_TABLES if content.get(name)]
         if content["measurements"]:
             write_whole(staging / f"{run.name}.csv", data.as_csv(content["measurements"]))
         if figure := pages.key_figure(notebook):
@@ -67,10 +71,11 @@ def render(
     with closing(Session()) as session:
         environment = session.environment
     folder = Folder(out or Path("results") / default_name(environment))
+    source = commit()
     records: dict[str, dict[str, Any]] = {
         run.name: {"name": run.name, "title": run.name, "status": "not run"}
         | {"parameters": strict(run.parameters), "environment": environment}
-        | {"fingerprint": _fingerprint(run, environment)}
+        | {"fingerprint": _fingerprint(run, environment), "commit": source}
         for run in runs
     }
     with folder.staging() as staging:

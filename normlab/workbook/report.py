@@ -16,6 +16,7 @@ from normlab.report import display, wording
 from normlab.report.records import hardware, strict
 from normlab.report.results import Results
 from normlab.session.session import shared_session
+from normlab.session.sources import listed_aside
 from normlab.studies import judging
 from normlab.workbook import data
 from normlab.workbook.basis import Basis
@@ -77,6 +78,10 @@ class Report:
     def _results(self) -> list[Results]:
         return [results for cell, results in self._added if not notebook.was_run_again(cell)]
 
+    @property
+    def _current_bases(self) -> list[Basis]:
+        return [basis for cell, basis in self._bases if not notebook.was_run_again(cell)]
+
     def _why_outdated(self) -> str:
         now = parameter_cell.state(CellParameters)
         changed = listed(name for name, was in self._state.items() if now.get(name) != was)
@@ -88,8 +93,7 @@ class Report:
 
     def _why_stale(self) -> str:
         """A notebook may change its kernel on purpose, so this goes before a verdict and is no error."""
-        current = (basis for cell, basis in self._bases if not notebook.was_run_again(cell))
-        changed = listed((name for basis in current for name in basis.changed()), most=4)
+        changed = listed((name for basis in self._current_bases for name in basis.changed()), most=4)
         return changed and f"{STALE} {changed} changed after the check:"
 
     def _refuse_if_outdated(self) -> None:
@@ -176,9 +180,9 @@ class Report:
             data.write(Path(path), data.document(environment, map(_as_saved, self._results), **extra))
         parts = [*map(display.answer, answers), *map(display.paragraph, [*details, HOW_TO_SHARE])]
         cells_run = sorted({notebook.digest(cell.source) for cell in notebook.cells()})
-        return self._show(
-            display.joined(parts), strict(summary | {"environment": environment, "cells": cells_run})
-        )
+        files = {file: state for basis in self._current_bases for file, state in basis.files.items()}
+        for_export = {"environment": environment, "cells": cells_run, "files": files and listed_aside(files)}
+        return self._show(display.joined(parts), strict(summary | for_export))
 
     def _shown(self) -> display.Shown:
         limits = "" if self.has_gpu else " Races, timings and a GPU's limits cannot show here."

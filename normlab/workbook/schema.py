@@ -48,7 +48,7 @@ _SHAPE = Field("a list of sizes", lambda value: _is_list_of(value, int))
 
 DOCUMENT = (
     {"environment": _optional(_RECORD), "measurements": _RECORDS, "findings": _RECORDS}
-    | dict.fromkeys(("probes", "releases", "speed", "calls"), _optional(_RECORDS))
+    | dict.fromkeys(("probes", "releases", "speed", "calls", "other_drops"), _optional(_RECORDS))
     | dict.fromkeys(("gaps", "calls_made", "conclusions"), _SENTENCES)
 )
 MANIFEST = {"runs": _RECORDS}
@@ -59,6 +59,7 @@ _FIELDS_IN = {
     "probes": _MEASUREMENT,
     "findings": dict.fromkeys(("target", "kind", "severity"), _TEXT),
     "releases": {"outcome": _optional(_TEXT)},
+    "other_drops": dict.fromkeys(("kernel", "torch", "device"), _TEXT),
     "speed": {"microseconds": _NUMBER},
     "calls": {"microseconds": _NUMBER},
     "runs": {

@@ -64,7 +64,9 @@ def test_the_smallest_failing_case_stands_beside_a_passing_one(results):
     assert "width = 17" in failing and "wrong" in failing and "width = 16" in passing and "ok" in passing
     widths = {int(each.value): bool(each.failed) for each in results.trials if each.varied == "width"}
     assert {16, 17} <= set(widths) and all(failed == (width > 16) for width, failed in widths.items())
-    assert plots.trials(results).png()
+    assert plots.trials(results).png() and not any(
+        each.failed for each in results.trials if each.varied == "rows"
+    )
 
 
 def test_the_map_shows_the_wrong_tile_between_its_edges(results):

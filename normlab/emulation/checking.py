@@ -25,6 +25,7 @@ from normlab.emulation.rewriting import OutOfTime
 from normlab.emulation.tracing import Tracer, Undo
 from normlab.hooks.launching import Launch, Proceed, around, on_any_binary
 
+# Every deadline of a trace is in processor time, so that a busy machine does not change what it finds.
 SECONDS_FOR_A_KERNEL = 2.0  # on a GPU
 _MOST_BYTES_COPIED = 2**30
 _LONGEST_LATER_AXIS = 65535  # CUDA's limit
@@ -241,12 +242,12 @@ def rehearsing(trace: Trace, seconds: float = SECONDS_FOR_A_KERNEL) -> Iterator[
         if launch.warmup or (torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()):
             return built
         built._init_handles()  # raises OutOfResources, as the launch would
-        started = time.monotonic()
+        started = time.process_time()
         deadline = trace.deadline if trace.stands_in else started + seconds_left[id(launch.kernel)]
         if deadline <= started:
             trace.leave_out(launch.name, _TOO_SLOW)
         stands = deadline > started and _rehearse(launch, trace, deadline)
-        seconds_left[id(launch.kernel)] -= time.monotonic() - started
+        seconds_left[id(launch.kernel)] -= time.process_time() - started
         rehearsed.append(launch)
         try:
             return built if stands else proceed(launch)

@@ -84,7 +84,7 @@ def run(
             interpreter_builder.set_grid_dim(*sizes)
             with applied(tracing(values)):
                 for program in programs:
-                    if time.monotonic() > deadline:
+                    if time.process_time() > deadline:
                         raise OutOfTime
                     interpreter_builder.set_grid_idx(*program)
                     kernel(**values)

@@ -158,7 +158,7 @@ def as_python(jitted: Any, replacements: Mapping[int, Any], deadline: float) -> 
     """`replacements` is keyed by identity, as kernels hold Triton's functions under names of their own."""
 
     def check_time() -> None:
-        if time.monotonic() > deadline:
+        if time.process_time() > deadline:
             raise OutOfTime
 
     function = jitted.fn

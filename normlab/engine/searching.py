@@ -1,6 +1,5 @@
 """The search, phase by phase: generate, shrink, name the kinds, and trace."""
 
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -17,7 +16,7 @@ from normlab.engine.shrinking import Shrunk, is_costly, isolate, minimise
 from normlab.engine.symptoms import Sign, Symptom, symptoms
 from normlab.worker.jobs import Locate
 
-TRACING_SECONDS = 8.0  # for all the faults of a check
+TRACING_SECONDS = 8.0  # of processor time. Where there are several faults, each gets half
 MOST_TRACED_ELEMENTS = 2**18
 TELLING_ELEMENTS = 24  # in fewer, too many changes to a term would fit the error
 _VAGUE = ("special-case", "unexplained")
@@ -225,7 +224,7 @@ def _to_trace(lab: Lab, fault: Fault) -> tuple[Case, Case | None]:
 def _traced(lab: Lab, fault: Fault, seconds: float) -> Fault:
     shrunk = fault.shrunk
     is_traceable = shrunk.case.mode == "eager" and shrunk.case.elements <= MOST_TRACED_ELEMENTS
-    if fault.clue.events or not is_traceable or not shrunk.failure.evidence.launches or seconds <= 0:
+    if fault.clue.events or not is_traceable or not shrunk.failure.evidence.launches:
         return replace(fault, events=fault.clue.events)
     try:
         case, passing = _to_trace(lab, fault)
@@ -265,9 +264,6 @@ def search(lab: Lab, rules: tuple[Rule, ...]) -> Outcome:
         outcome.lost_launches |= dict.fromkeys(shrunk.symptom.names, shrunk)
     _group(lab, rules, [each for each in isolated if each.symptom.sign != Sign.LOST_LAUNCH], outcome)
     faults = [_made_small(lab, rules, fault) for fault in outcome.faults]
-    deadline = time.monotonic() + TRACING_SECONDS
-    outcome.faults = _one_for_each_line(
-        _traced(lab, fault, (deadline - time.monotonic()) / min(2, len(faults) - at))
-        for at, fault in enumerate(faults)
-    )
+    seconds = TRACING_SECONDS if len(faults) == 1 else TRACING_SECONDS / 2
+    outcome.faults = _one_for_each_line(_traced(lab, fault, seconds) for fault in faults)
     return outcome

@@ -40,7 +40,8 @@ def trials(results: Results) -> Picture | None:
     if not boxes:
         return None
     note = (
-        "Eager probes with a verdict. A size is counted only in probes that changed nothing but sizes. "
+        "Eager probes with a verdict. A size is counted only in probes that changed nothing but sizes, "
+        "and a failure only against the sizes that were seen to matter. "
         "Where the example itself fails, only sizes and passes are shown. "
         "A fault that lies in no result, such as an input that is written over, does not show here."
     )
@@ -127,5 +128,5 @@ def element_errors(
         for ticks in (axis.xaxis, axis.yaxis):
             ticks.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axis.grid(False)
-        picture.figure.colorbar(image, ax=axis, label="absolute error")
+        picture.figure.colorbar(image, ax=axis, label="absolute error").ax.grid(False, which="both")
     return picture

@@ -57,6 +57,23 @@ def _varied(lab: Lab, case: Case) -> Iterator[tuple[str, str]]:
         yield from ((name, str(size)) for name, size in lab.sizes(case).items())
 
 
+def _guilty_sizes(lab: Lab, failed: dict[Case, bool]) -> set[str]:
+    """Those in which alone some failing case differs from a passing one. With no such pair, any may be."""
+    sizes = {
+        case: lab.sizes(case).items()
+        for case in failed
+        if next(_varied(lab, case), ("",))[0] in lab.sizes(case)
+    }
+    changes = (
+        sizes[wrong] - sizes[right]
+        for wrong in sizes
+        if failed[wrong]
+        for right in sizes
+        if not failed[right]
+    )
+    return {name for change in changes if len(change) == 1 for name, _ in change} or set(lab.sizes(lab.base))
+
+
 def trials(lab: Lab, outcome: Outcome) -> tuple[Trial, ...]:
     """Of the eager probes that have a verdict."""
     doubted = {each.case for each in outcome.doubted}
@@ -69,6 +86,7 @@ def trials(lab: Lab, outcome: Outcome) -> tuple[Trial, ...]:
         == plain
     }
     is_sound = lab.one(lab.base).is_right  # or else every probe of the same size fails with it
+    failed = {}
     for case, each in (lab.probes | resized).items():
         is_faulty = bool(each.faulty or each.evidence.noted(What.STRAY) or each.evidence.noted(What.RACE))
         if (
@@ -76,9 +94,12 @@ def trials(lab: Lab, outcome: Outcome) -> tuple[Trial, ...]:
             and case not in doubted
             and (is_faulty or each.having("ok") and each.is_right)
         ):
-            for key in _varied(lab, case):
-                if is_sound or not is_faulty or key[0] in lab.sizes(case):
-                    counts[key][is_faulty] += 1
+            failed[case] = is_faulty
+    guilty = _guilty_sizes(lab, failed)
+    for case, is_faulty in failed.items():
+        for key in _varied(lab, case):
+            if not is_faulty or key[0] in guilty or (is_sound and key[0] not in lab.sizes(case)):
+                counts[key][is_faulty] += 1
     return tuple(Trial(*key, passed=count[False], failed=count[True]) for key, count in counts.items())
 
 

@@ -91,7 +91,7 @@ def real_shapes(times: pd.DataFrame, own: str) -> Picture:
             bars = axis.barh(names, rows["lead"].fillna(0), color=colours)
             times_and_peers = zip(rows["microseconds"], rows["peer"].fillna("no peer"), strict=True)
             labels = [literal(f"{time:.1f} µs, {wording.name(peer)}") for time, peer in times_and_peers]
-            axis.bar_label(bars, labels, padding=3, fontsize=8)
+            axis.bar_label(bars, labels, padding=3, fontsize=8, bbox={"color": "white", "pad": 0.5})
             axis.axvline(1, color="black", linewidth=1)
             axis.grid(False, axis="y")
             axis.set(title=direction, ylim=(len(rows) - 0.5, -0.5))

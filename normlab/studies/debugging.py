@@ -158,7 +158,9 @@ def _most_telling(results: Results) -> tuple[Measurement, str] | None:
 def fault_histograms(results: Results) -> Picture:
     """The errors of the cases that were asked for, and of a failing probe if those are all right."""
     shown, chosen = list(results), _most_telling(results)
-    shown += [chosen[0]] if chosen and not any(each.faulty for each in results) else []
+    if chosen and not any(each.faulty for each in results):
+        # A probe may leave out a backward that the target lacks, which is not worth a label.
+        shown.append(replace(chosen[0], case=chosen[0].case.but(backward=shown[0].case.backward)))
     return histograms(replace(results, measurements=shown), unit="spacings")
 
 

@@ -78,7 +78,7 @@ def _of_tensor(run: Run, tensor: torch.Tensor) -> Iterator[tuple[Traced, str, An
 
 
 def writing_programs(op: Op, name: str, seconds: float) -> np.ndarray | None:
-    run = _run(op, time.monotonic() + seconds)
+    run = _run(op, time.process_time() + seconds)
     if not run.results or run.trace.unchecked or name not in run.originals:
         return None
     tensor = run.originals[name].detach()
@@ -207,7 +207,7 @@ class Search:
         return torch.cat(parts)
 
     def _after(self, *events: Event, factor: float = 1.0) -> torch.Tensor:
-        if time.monotonic() > self.deadline:
+        if time.process_time() > self.deadline:
             raise TimeoutError
         return self._error(_run(self.op, self.deadline, Undo(events, factor), self._is_forward).results)
 
@@ -310,7 +310,7 @@ def _plausibility(term: Event) -> tuple[bool, ...]:
 
 
 def suspects(op: Op, passing: Op | None, names: tuple[str, ...], seconds: float) -> list[Event]:
-    deadline = time.monotonic() + seconds
+    deadline = time.process_time() + seconds
     search = Search(op, names, deadline)
     if not search.run.results:  # only a GPU can run it, or time ran out
         return []

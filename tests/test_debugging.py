@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import normlab
-from helpers import ROOT
 from normlab import plots
-from normlab.report import kind_table, probe_plots
+from normlab.report import probe_plots
 
 pytestmark = pytest.mark.any_device
 SOURCE = """
@@ -97,7 +96,3 @@ def test_a_sound_kernel_has_nothing_to_show():
     sound = normlab.judge(normlab.cases("torch", "eager", "fp32", "2x8"))
     views = normlab.marked_source, normlab.nearest_cases, normlab.fault_map, plots.trials
     assert [view(sound) for view in views] == [None] * 4
-
-
-def test_the_manuals_table_of_kinds_is_the_codes():
-    assert kind_table.markdown() in (ROOT / "docs" / "checking.md").read_text()

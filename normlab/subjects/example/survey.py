@@ -11,7 +11,7 @@ from normlab.core.host import host_memory_bytes
 from normlab.judging.rounding import PRODUCTS, tensors_in
 from normlab.subjects.op import Tensors
 
-# Bytes for each element. docs/checking.md states these, and benchmarks/example_scaling.py measures them.
+# Bytes for each element. docs/options.md states these, and benchmarks/example_scaling.py measures them.
 WHILE_ALIVE = 8  # every tensor of the reference, in float64
 IN_A_STEP = 12  # the moved copies of one step's operands and result
 FOR_A_RESULT = 18  # its true value, and what is known of its error

@@ -110,6 +110,30 @@ def test_the_notebooks_bear_targets_that_raise_repeat_or_do_not_compile(tmp_path
     assert " nan" not in reproduced + precision
 
 
+MODEL_FILE = """
+from torch import nn, randn
+
+
+def plain(device, eps=1e-5):
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8, eps), nn.Linear(8, 2))
+    return model.to(device), (randn(4, 8, device=device),)
+
+
+def patched(device):
+    return plain(device, eps=0.1)
+"""
+
+
+@pytest.mark.sweep
+def test_the_model_notebook_compares_two_files_layer_by_layer(tmp_path):
+    (file := tmp_path / "mine.py").write_text(MODEL_FILE)
+    files = "-p", "model_file", f"{file}:patched", "-p", "baseline_file", f"{file}:plain"
+    assert cli("render", "--only", "07", *files, "-p", "modes", "eager", "--out", tmp_path / "out") == 0
+    saved = data.read(tmp_path / "out" / "07_your_model.json")
+    assert "differs, in 1" in saved["answer"] and "Liger" not in " ".join(saved["conclusions"])
+    assert {row["layer"] for row in saved["layers"] if row["faulty"]} == {"1"}
+
+
 @pytest.mark.sweep
 def test_the_model_notebook_goes_from_nan_to_the_cast_and_a_workaround(tmp_path):
     assert cli("render", "--only", "07", "-p", "liger", "0.8.7", "--out", tmp_path) == 0
@@ -216,7 +240,7 @@ def test_the_first_screen_has_the_answer_and_its_figure(rendered, browser):
     page = browser.new_page(viewport={"width": 1280, "height": 800})
     page.goto((rendered / "index.html").as_uri())
     assert "compiling removes Liger 0.6.2's LayerNorm kernel" in page.inner_text("h1")
-    assert page.locator("dt").all_inner_texts() == ["Why", "What to do", "Who is affected"]
+    assert page.locator("dt").all_inner_texts() == ["Why", "What to do", "Other causes", "Who is affected"]
     figure = page.locator("#answer img").bounding_box()
     assert figure["y"] + figure["height"] / 2 < 800
     page.get_by_role("link", name="Does compiling change").click()

@@ -106,7 +106,9 @@ def test_a_rows_bits_do_not_depend_on_the_number_of_rows(width, norm, device):
 
 @gpu
 @pytest.mark.parametrize("norm", [NORMS[0], ADD_RMS_NORM], ids=str)
-@pytest.mark.parametrize("width", [24, 96, 384, 1001, 1280, 4096, 4097, 5376, 12288, 16384, 24001, 32768])
+@pytest.mark.parametrize(
+    "width", [24, 96, 384, 1001, 1024, 1280, 4096, 4097, 5376, 12288, 16384, 24001, 32768]
+)
 @pytest.mark.parametrize("other_dtypes", [{}, {"weight": FP32, "bias": FP32}], ids=["bf16", "mixed"])
 def test_the_kernels_for_few_rows_give_the_bits_of_those_for_many(other_dtypes, width, norm):
     inputs = norm.inputs(2**22 // width + 600, width, BF16, "cuda", **other_dtypes)

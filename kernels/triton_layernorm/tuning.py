@@ -211,18 +211,17 @@ def _sliced_tiling(width: int, per_vector: int, hardware: Hardware) -> Tiling:
 # far slower, and programs that share a processor fall out of step sooner.
 UNCENTRED = 0.94  # RMSNorm's steps are shorter, so fewer programs keep as much in flight
 _PREFETCH = (
-    # KB in a tile, steps ahead, stages, KB in flight, whether it takes a whole number of programs, and
-    # RMSNorm's share of them
-    (2, 0, 0, 0, False, 1),
-    (5.5, 2, 3, 36, True, UNCENTRED),
-    (6, 3, 4, 36, True, UNCENTRED),
-    (9, 2, 4, 36, True, UNCENTRED),
-    (11, 2, 3, 34, False, 1),
-    (12, 3, 4, 36, True, UNCENTRED),
-    (18, 3, 4, 37, False, 1),
-    (21, 2, 3, 42, True, UNCENTRED),
-    (30, 2, 3, 42, False, 1),
-    (32, 2, 3, 45, False, 0.92),
+    # KB in a tile, steps ahead, KB in flight, whether it takes a whole number of programs, RMSNorm's share
+    (2, 0, 0, False, 1),
+    (5.5, 2, 36, True, UNCENTRED),
+    (6, 3, 36, True, UNCENTRED),
+    (9, 2, 36, True, UNCENTRED),
+    (11, 2, 34, False, 1),
+    (12, 3, 36, True, UNCENTRED),
+    (18, 3, 37, False, 1),
+    (21, 2, 42, True, UNCENTRED),
+    (30, 2, 42, False, 1),
+    (32, 2, 45, False, 0.92),
 )
 
 
@@ -232,12 +231,12 @@ def with_prefetch(tiling: Tiling, width: int, centred: bool) -> Tiling:
         return replace(tiling, ahead=3, late=True) if tiling.slices == 2 else replace(tiling, ahead=2)
     tile = 4 * tiling.rows * width / 1024
     line = next((line for line in _PREFETCH if tile <= line[0]), _PREFETCH[0])
-    _, ahead, stages, in_flight, is_whole, share = line
+    _, ahead, in_flight, is_whole, share = line
     if not ahead or tiling.align > 1 or width < 128:
         return tiling
     programs = in_flight / (ahead * tile)
     programs = (int(programs) if is_whole else programs) * (1 if centred else share)
-    return replace(tiling, stages=stages, ahead=ahead, programs_per_processor=programs)
+    return replace(tiling, stages=ahead + 1, ahead=ahead, programs_per_processor=programs)
 
 
 def most_groups(tiling: Tiling, elements: int, hardware: Hardware) -> int:

@@ -14,6 +14,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from helpers import ROOT
 from normlab import Case, plots, sentences
+from normlab.core.finding import Finding
 from normlab.core.measurement import ABSOLUTE_OCTAVES, Measurement
 from normlab.judging.tally import Tally
 from normlab.report import display, tables, wording
@@ -268,3 +269,13 @@ def test_a_folder_names_the_commit_of_a_checkout_and_of_no_other_repository(tmp_
         folder_of(tmp_path / "results" / "a", {"01": {}}, commit="abc1234")
     )
     assert "| abc1234 |" in (tmp_path / "results" / "README.md").read_text()
+
+
+def test_a_weight_seen_to_change_takes_the_place_of_mere_evidence_in_the_data():
+    def study(seen_in):
+        return Results(
+            [], [Finding("weight-overwritten", "fault", "", "", "", Case("f"), seen_in=seen_in)], {}
+        )
+
+    for order in (("evidence", "values"), ("values", "evidence")):
+        assert [each["seen_in"] for each in data.document({}, map(study, order))["findings"]] == ["values"]

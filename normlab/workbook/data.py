@@ -45,6 +45,8 @@ def document(environment: dict[str, Any], results: Iterable[Results], **extra: A
     findings: list[Finding] = []
     for each in results:
         known = set(map(_identity, findings))
+        seen = {_identity(finding): finding for finding in each.findings if finding.seen_in == "values"}
+        findings = [seen.get(_identity(finding), finding) for finding in findings]  # better than evidence
         findings += [finding for finding in each.findings if _identity(finding) not in known]
     content = {
         "format": FORMAT,

@@ -54,7 +54,7 @@ def results(tmp_path_factory):
 def test_the_source_is_whole_with_suspects_and_untaken_paths_marked(results):
     shown = normlab.marked_source(results)
     signs = {line[7:].strip(): line[0] for line in shown.plain.splitlines() if line[2:6].strip().isdigit()}
-    assert signs["if tl.program_id(1) == 1:"] == ">" and signs["if N == 1000003:"] == "?"
+    assert signs["x = -x"] == ">" and signs["if N == 1000003:"] == "?"
     assert signs["def scale(X, Y, N, BLOCK: tl.constexpr):"] == " " and "(1 &lt; 2)" in shown.html
 
 

@@ -36,7 +36,18 @@ _ACCESSES: dict[
 }
 _CLAMPS = ("minnumf", "maxnumf", "minimumf", "maximumf", "clampf")
 _TERMS = ("fadd", "fsub")
-_FUNCTIONS = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "precise_sqrt", "erf", "extern_elementwise")
+_FUNCTIONS = (
+    "exp",
+    "exp2",
+    "log",
+    "log2",
+    "sqrt",
+    "rsqrt",
+    "precise_sqrt",
+    "erf",
+    "fneg",
+    "extern_elementwise",
+)
 _OPERATIONS = [
     name.removeprefix("create_")
     for name in dir(interpreter_builder)
@@ -354,7 +365,7 @@ class Tracer:
 
         is_widening = self.undo and self.undo.events[0].what == What.NARROW
         names = (
-            [*_TERMS, *_FUNCTIONS, *_ACCESSES]
+            [name for name in _OPERATIONS if name in (*_TERMS, *_FUNCTIONS, *_ACCESSES)]
             if self.undo and self.undo.events[0].what == What.FACTOR
             else _OPERATIONS
         )

@@ -10,6 +10,7 @@ MOST_BEHIND = 2  # of an event, where others are confirmed too
 _OPERATIONS = {
     "fadd": "an addition",
     "fsub": "a subtraction",
+    "fneg": "a negation",
     "fmul": "a product",
     "fdiv": "a division",
     "reduce": "a reduction",

@@ -13,8 +13,8 @@ SLIGHT, GARBAGE = "near its limit", "garbage"
 GARBAGE_SHARE = 0.1  # of the values' own size: past it, not even the first digit holds
 SLIGHT_EXCESS = 10  # times the limit, which is one digit
 GRADES_NOTE = (
-    f"A wrong result is “{SLIGHT}” if it is within {SLIGHT_EXCESS} times that and no element is far off, "
-    f"and “{GARBAGE}” if not even its first digit holds."
+    f"A wrong result is “{SLIGHT}” if it is within {SLIGHT_EXCESS} times the limit and no error exceeds a "
+    f"tenth of the values' size. It is “{GARBAGE}” if the mean error does."
 )
 LIMIT_NOTE = (
     "In brackets is the RMS error over the most that rounding explains, so a larger figure is worse. "

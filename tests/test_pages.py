@@ -279,3 +279,11 @@ def test_a_weight_seen_to_change_takes_the_place_of_mere_evidence_in_the_data():
 
     for order in (("evidence", "values"), ("values", "evidence")):
         assert [each["seen_in"] for each in data.document({}, map(study, order))["findings"]] == ["values"]
+
+
+def test_a_stand_in_for_a_release_never_vouches_for_it():
+    def told(mode):
+        measured = Measurement(Case("liger==0.6.2", mode), {})
+        return sentences.lost_weight(Results([measured], [], RUN["environment"]))
+
+    assert "does not show" in told("mended") and "does not show" not in told("compiled")

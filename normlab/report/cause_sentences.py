@@ -101,7 +101,12 @@ def lost_weight(results: Results) -> str:
     release = wording.torch_release(results.environment) if case.mode != "mended" else wording.MENDED
     faults = [finding for finding in results.faults if finding.kind == "weight-overwritten"]
     if not faults:
-        return f"With {release}, no weight of {wording.name(case.name)} is at risk."
+        safe = f"no weight of {wording.name(case.name)} is at risk"
+        if case.mode != "mended":
+            return f"With {release}, {safe}."
+        # The donation is made by the rest of the compiler, which is the installed one.
+        installed = wording.torch_release(results.environment)
+        return f"With {release} put into {installed}, {safe}, which does not show that torch 2.11 is safe."
     return f"With {release}, the kernel is kept, but {wording.weight_fate(faults[0].seen_in)}."
 
 

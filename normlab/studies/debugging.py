@@ -137,7 +137,8 @@ def marked_source(results: Results) -> display.Shown | None:
     """The functions that have a suspect line, or a path that no case took."""
     suspects = [line for finding in results.faults for line in finding.lines]
     listings = source.marked(suspects, results.unreached, _texts_of)
-    return display.joined([display.paragraph(source.LEGEND), *listings]) if listings else None
+    shown = display.joined([display.paragraph(source.LEGEND), *listings])
+    return None if not listings else shown if suspects else shown.folded("The paths that were not taken")
 
 
 def _most_telling(results: Results) -> tuple[Measurement, str] | None:

@@ -179,4 +179,5 @@ def test_a_bar_shows_in_a_notebook_that_a_person_runs():
     messages = []
     with run_kernel() as client:
         client.execute_interactive(work, allow_stdin=True, output_hook=messages.append, timeout=60)
-    assert any("cells" in message["content"].get("text", "") for message in messages)
+    shown = [message["content"].get("data", {}).get("text/plain", "") for message in messages]
+    assert any("cells" in text for text in shown) and all(each["msg_type"] != "stream" for each in messages)

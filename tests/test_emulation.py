@@ -413,6 +413,17 @@ class _InFp32(torch.autograd.Function):
         return x @ x
 
 
+def test_cudas_stand_ins_work_in_a_frame_that_dynamo_gave_up(device):
+    def step(x):
+        for _ in range(2):
+            with torch.autocast("cuda", torch.bfloat16):
+                torch._dynamo.graph_break()
+                y = x @ x
+        return y.dtype, y.is_cuda, torch.cuda.get_device_capability()[0] > 5
+
+    assert torch.compile(step, backend="eager")(torch.eye(4, device=device)) == (torch.bfloat16, True, True)
+
+
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_cudas_autocast_and_custom_fwd_apply(device, is_compiled):
     def both(x):

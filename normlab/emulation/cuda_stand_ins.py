@@ -9,10 +9,11 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, TensorVariable, UserFunctionVariable
@@ -239,7 +240,17 @@ def _autocast_on_cpu() -> None:
     modes._cast = lambda value, device, dtype: cast(value, "cpu" if device == "cuda" else device, dtype)
 
 
+def _leave_uncompiled(code: CodeType) -> None:
+    """After a graph break, Dynamo compiles every function that is called, unless it is torch's own."""
+    skip_code(code)
+    for inner in filter(inspect.iscode, code.co_consts):
+        _leave_uncompiled(inner)
+
+
 def install() -> None:
+    for function in filter(inspect.isfunction, globals().values()):
+        if function.__module__ == __name__:
+            _leave_uncompiled(function.__code__)
     _autocast_on_cpu()
     _claim_cuda_to_targets()
     _answer_cuda_calls()

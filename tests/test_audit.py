@@ -1,6 +1,7 @@
 """From a model to the module at fault."""
 
 import json
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -20,6 +21,20 @@ def audit(name, modes="aot_eager", vary="none", **options):
 
 def places(results):
     return [(finding.kind, finding.modules) for finding in results.faults]
+
+
+def test_a_batch_may_be_a_dataclass(device):
+    @dataclass
+    class Batch:
+        x: torch.Tensor
+
+    class Reader(torch.nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch.x) + torch.compiler.is_compiling()
+
+    batch = Batch(torch.randn(4, 8, device=device))
+    results = normlab.audit(Reader(8, 8, device=device), batch, modes="aot_eager", vary="none")
+    assert places(results) == [("miscompiled", ("",))]
 
 
 def test_a_sound_model_gets_rounding_with_figures():

@@ -26,6 +26,9 @@ def check(name, op="softmax", vary=GENERATED, **options):
         pytest.param("unguarded", "softmax", "special-case", "It needs x ", marks=pytest.mark.sweep),
         ("tail", "softmax", "unwritten-memory", "x.shape[1] = 1)"),
         ("unmasked", "softmax", "out-of-bounds", "leaves its tensor"),
+        pytest.param(
+            "narrow_total", "product", "narrow-intermediate", "a.shape[1] = ", marks=pytest.mark.long
+        ),
         ("fixed_grid", "product", "unwritten-memory", "TILE=16"),
     ],
 )
@@ -90,6 +93,92 @@ def test_a_float_argument_is_varied():
     }
     (fault,) = normlab.check(lambda x, eps: reference(x, 1e-6), **options).faults
     assert "eps = " in fault.summary
+
+
+def with_values(kernel, reference, *example):
+    return normlab.check(kernel, reference=reference, example=example, modes="eager", vary="values")
+
+
+def test_a_float_argument_that_is_left_at_its_default_is_varied(run_script):
+    def mix(x, y, share=0.5):
+        return share * x + (1 - share) * y
+
+    results = with_values(lambda x, y, share=0.5: share * (x + y), mix, *randn((4, 8), (4, 8)))
+    assert "share = 0.125" in results.faults[0].summary and not any("share" in gap for gap in results.gaps)
+    with pytest.raises(AssertionError):
+        run_script(results.faults[0].script)
+    with_values(
+        lambda x, load=0.5: x * load * 2, lambda x, load=0.5: x.clone(), torch.randn(4, 8)
+    ).assert_ok()
+
+
+@pytest.mark.parametrize(
+    ("constant", "change"),
+    [
+        (torch.zeros(8), "with zeros and ones"),
+        (torch.ones(8), "with zeros and ones"),
+        (torch.ones(8, requires_grad=True), "with uneven values"),
+        (torch.full((8,), 0.5), "with uneven values"),
+    ],
+)
+def test_a_tensor_with_one_value_does_not_hide_how_it_is_read(constant, change):
+    def backwards(x, scale):
+        return x * (1 + scale + (scale.flip(0) - scale).detach())
+
+    (fault,) = with_values(backwards, lambda x, scale: x * (1 + scale), torch.randn(4, 8), constant).faults
+    assert f"It needs scale {change}" in fault.summary
+
+
+def test_a_new_modules_weights_are_varied_and_left_as_they_were(run_script):
+    class Squares(torch.nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x) * self.weight.detach()
+
+    kernel, plain = Squares(8), torch.nn.LayerNorm(8)
+    (fault,) = with_values(kernel, plain, torch.randn(4, 8)).faults
+    assert "weight with uneven values" in fault.summary and kernel.weight.eq(1).all()
+    with pytest.raises(AssertionError):
+        run_script(fault.script)
+
+
+def test_a_mask_a_count_and_a_zeroed_buffer_keep_their_meaning():
+    def kernel(x, keep, count, out):
+        return out.add_(x.where(keep != 0, 0).sum(0) / count.long())
+
+    def reference(x, keep, count, out):
+        return out.copy_((x * keep).sum(0) / count)
+
+    example = torch.randn(4, 8, requires_grad=True), torch.ones(4, 8), torch.tensor(4.0), torch.zeros(8)
+    results = with_values(kernel, reference, *example)
+    results.assert_ok()
+    assert {each.case.input.change[0] for each in results.probes if each.case.input.change} == {"x", "keep"}
+
+
+def test_a_state_that_is_updated_in_place_is_varied():
+    example = torch.randn(4, 8), torch.zeros(4, 8)
+
+    def update(x, mean):
+        mean.lerp_(x, 0.1)
+
+    def forget(x, mean):
+        mean.copy_(0.1 * x)
+
+    assert "mean with zeros and ones" in with_values(forget, update, *example).faults[0].summary
+
+
+@pytest.mark.parametrize("form", [torch.softmax, torch.log_softmax])
+def test_probabilities_get_zeros_and_still_sum_to_1(form):
+    def shares(p):
+        p = p if form is torch.softmax else p.exp()
+        assert torch.allclose(p.sum(-1), torch.ones_like(p[:, 0]))
+        return p
+
+    def entropy(p):
+        return torch.xlogy(shares(p), shares(p)).sum(-1)
+
+    options = {"reference": entropy, "example": form(torch.randn(4, 32), -1), "backward": False}
+    unguarded = normlab.check(lambda p: (shares(p) * shares(p).log()).sum(-1), modes="eager", **options)
+    assert kinds(unguarded) == ["special-case"] and "It needs p " in unguarded.faults[0].summary
 
 
 def test_a_failing_example_is_shrunk_too():
@@ -178,6 +267,28 @@ def test_the_reference_shows_which_dimensions_move_together(reference, example, 
     assert variations(reference, *example).space().sizes == sizes
 
 
+@pytest.mark.parametrize(
+    ("reference", "is_long"),
+    [
+        (lambda x: x.sum(0), True),
+        (lambda x: x.cumsum(0), True),
+        (lambda x: x.T @ x, True),
+        (lambda x: x.cumsum(1), False),
+        (lambda x: x.sum(1), False),
+        (lambda x: (x @ x.T).sum(), False),
+        (lambda x: sum(x.unbind()), False),
+    ],
+)
+def test_a_size_is_made_long_where_it_is_summed_over_at_a_linear_cost(reference, is_long):
+    short, long = (Recipe(sizes=(("x.shape[0]", rows),)) for rows in (2, 200))
+    assert variations(reference, torch.randn(4, 3)).sums_more(short, long, 100) == is_long
+
+
+def test_a_loop_that_has_no_turn_is_named_where_the_result_starts_as_zeros():
+    (fault,) = check("into_zeros", "by_element").faults
+    assert any(line.code.endswith("# rounds down") for line in fault.lines)
+
+
 def resized(found, **sizes):
     names = {name.replace("_", ".shape[") + "]": size for name, size in sizes.items()}
     return found.made(Recipe(sizes=tuple(names.items()))).tensors
@@ -198,7 +309,7 @@ def test_each_tensor_stays_within_its_domain(seed):
     assert all(label == -100 or 0 <= label < width for label in new["labels"].tolist())
     assert torch.allclose(new["shares"].sum(-1), torch.ones(rows)) and new["shares"].min() >= 0
     assert torch.equal(*new["table"].chunk(2)) and set(new["mask"].unique().tolist()) <= {0, 1}
-    assert {name for name, _ in found.space().changes} == {"x"}
+    assert {name for name, _ in found.space().changes} == {"x", "shares"}
 
 
 def test_offsets_end_at_the_new_size_and_written_indices_stay_distinct():

@@ -8,6 +8,9 @@ SCALES = {"times 64": 64.0, "times 4096": 4096.0, "over 1024": 2.0**-10}
 OFFSETS = {"plus 100": 100.0, "minus 100": -100.0}
 ZERO_ROW, CONSTANT_ROW = "with a row of zeros", "with a constant row"
 REPEATED, MASKED = "with repeated values", "with -inf in most of a row"
+SPARSE = "with zeros in most of a row"  # for probabilities, which then sum to 1 again
+# For a tensor that has one value throughout, such as a new weight or an initial state.
+UNEVEN, FLIPPED = "with uneven values", "with zeros and ones"
 CHANGES = (*SCALES, *OFFSETS, ZERO_ROW, CONSTANT_ROW, REPEATED, MASKED)
 
 

@@ -1,5 +1,6 @@
 """A user's example at other sizes and values."""
 
+import itertools
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -14,11 +15,12 @@ from normlab.engine import ties
 from normlab.engine.axes import each_config
 from normlab.engine.kinds import OFFSET_LIMIT
 from normlab.engine.lab import Lab
-from normlab.worker.jobs import Explore, Vary
+from normlab.worker.jobs import Explore, SumsMore, Vary
 
 SMALL = 2**13  # elements. A larger example is cut down to about this, and the probes start from there
 MOST_ELEMENTS = 2**20
-USUAL_SIZES = (1, 2, 3, 13, 48)
+FEW = 13
+USUAL_SIZES = (1, 2, 3, FEW, 48)
 UNEVEN_SIZES = (5, 7, 11, 19, 23, 37)
 MANY_ROWS = 277  # more than twice a GPU's processors, over which a kernel may share its rows
 LONG_ROWS = (4099, 70001)  # the second is past the largest block that is in common use
@@ -145,12 +147,14 @@ class ExampleLab(Lab):
     def ragged(self, base: Case) -> list[Case]:
         return list(dict.fromkeys([self._uneven().but(dtype=base.dtype), base]))
 
-    def _one_long_size(self, passed: list[Case]) -> list[Case]:
-        """The others are as small as they can be without being 1."""
+    def _least(self, passed: list[Case]) -> Case:
+        """Its sizes are as small as they can be without being 1."""
         short = {
             name: sorted({self.sizes(case)[name] for case in passed} - {1})[:1] for name in self.space.sizes
         }
-        least = self._with_sizes(self.base, short)
+        return self._with_sizes(self.base, short)
+
+    def _one_long_size(self, least: Case) -> list[Case]:
         choices = [
             {name: [size, -(-size // 64) * 64]}
             for name in self.space.sizes
@@ -160,6 +164,24 @@ class ExampleLab(Lab):
         ]
         self.run(self._with_first(least, each) for each in choices)  # side by side
         return [self._with_sizes(least, each) for each in choices]
+
+    def _sums_over(self, name: str, least: Case, longer: Case) -> bool:
+        """In a kernel's loop. A block that grew with the size is none, and would be slow to build."""
+        short, size, seen = self.sizes(least)[name], self.sizes(longer)[name], self.probes[longer].evidence
+        new_blocks = set(seen.blocks) - set(self.one(least).evidence.blocks)
+        if seen.launches and short < MANY_ROWS <= size < LONG_ROWS[0] and max(new_blocks, default=0) < size:
+            with suppress(JobFailed, NotApplicable):
+                return self.session.remembered(SumsMore(longer, least, size / short))
+        return False
+
+    def _long_sums(self, least: Case, longer: list[Case]) -> Iterator[Case | None]:
+        """A 16-bit accumulator shows only after many turns of a loop, and only over enough results."""
+        for case, name in itertools.product(longer, self.space.sizes):
+            if self._sums_over(name, least, case):
+                others = [each for each in self.space.sizes if each != name and self.sizes(case)[each] < FEW]
+                size = LONG_ROWS[0] if self.sizes(case)[name] == MANY_ROWS else LONG_ROWS[0] // 64 * 64
+                wider = self._with_sizes(case, {each: [FEW] for each in others[-2:]})
+                yield self._near(wider, name, size) or self._near(case, name, size)
 
     def _other_values(self, starts: list[Case], widest: list[Case]) -> Iterator[Case | None]:
         """Further starts get the changes to the largest tensor only, and the widest a long mask."""
@@ -198,8 +220,9 @@ class ExampleLab(Lab):
         if not starts or self.base.elements > MOST_ELEMENTS:
             return
         if self.varies("sizes"):
-            passed = self._passing(self._one_size_at_a_time())
-            widest = sorted(self._passing(self._one_long_size(passed)), key=lambda case: case.width)
+            least = self._least(self._passing(self._one_size_at_a_time()))
+            widest = sorted(self._passing(self._one_long_size(least)), key=lambda case: case.width)
+            self.probe(self._long_sums(least, widest))
             starts += [case for case in widest if case.width <= SMALL][-1:]
             starts += [
                 case

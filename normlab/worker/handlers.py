@@ -152,6 +152,11 @@ class Handlers:
         return self.builder.subject(job.case).variations(job.case).shaped(job.case)
 
     @handle.register
+    def _sums_more(self, job: jobs.SumsMore) -> bool:
+        variations = self.builder.subject(job.case).variations(job.case)
+        return variations.sums_more(job.shorter.input, job.case.input, job.factor)
+
+    @handle.register
     def _write_script(self, job: jobs.WriteScript) -> ScriptParts:
         ops = [self.builder.op(job.case.but(seed=job.case.seed + more)) for more in range(job.seeds)]
         return scripting.script_parts(ops, job)

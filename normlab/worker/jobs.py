@@ -71,6 +71,14 @@ class Vary(CaseJob[Case | None]):
 
 
 @dataclass(frozen=True)
+class SumsMore(CaseJob[bool]):
+    """Whether the reference takes longer sums than in another case, at a cost that grows only as they do."""
+
+    shorter: Case
+    factor: float  # by which one size is larger than there
+
+
+@dataclass(frozen=True)
 class WriteScript(CaseJob[ScriptParts]):
     checked: tuple[str, ...] | None  # the results that it compares. None stands for every output
     seeds: int  # how many sets of inputs it tries

@@ -170,7 +170,7 @@ def measure(
         op.case = case.but(no_grad=True)
     is_long = (
         bool(case.input.sizes and case.reference)
-        and case.elements > MOST_PROGRAMS
+        and any(each.numel() > MOST_PROGRAMS for each in op.operands.values())
         and not torch.cuda.is_available()
     )
     with around(_unless_too_long) if is_long and case.mode == "eager" else nullcontext():

@@ -55,7 +55,7 @@ def named_example(device, tokens=4, width=128):
 
 @triton.autotune([triton.Config({"TILE": tile}) for tile in (64, 32, 16)], key=["M", "N", "K"])
 @triton.jit
-def _product(A, B, C, M, N, K, TILE: tl.constexpr):
+def _product(A, B, C, M, N, K, TOTAL: tl.constexpr, TILE: tl.constexpr):
     rows = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
     total = tl.zeros([TILE, TILE], tl.float32)
@@ -63,23 +63,26 @@ def _product(A, B, C, M, N, K, TILE: tl.constexpr):
         inner = first + tl.arange(0, 32)
         left = tl.load(A + rows * K + inner[None, :], (rows < M) & (inner[None, :] < K), 0.0)
         right = tl.load(B + inner[:, None] * N + columns, (inner[:, None] < K) & (columns < N), 0.0)
-        total += tl.dot(left, right, input_precision="ieee")
+        total = (total + tl.dot(left, right, input_precision="ieee")).to(TOTAL).to(tl.float32)
     tl.store(C + rows * N + columns, total, (rows < M) & (columns < N))
 
 
-def _product_with(tile):
+def _product_with(tile, total=tl.float32):
     def product(a, b):
         a, b = a.contiguous(), b.contiguous()
         (m, k), n = a.shape, b.shape[1]
         c = a.new_empty(m, n)
-        _product[lambda meta: (triton.cdiv(m, tile(meta)), triton.cdiv(n, tile(meta)))](a, b, c, m, n, k)
+        _product[lambda meta: (triton.cdiv(m, tile(meta)), triton.cdiv(n, tile(meta)))](
+            a, b, c, m, n, k, total
+        )
         return c
 
     return product
 
 
-product, fixed_grid = (
+product, narrow_total, fixed_grid = (
     _product_with(lambda meta: meta["TILE"]),
+    _product_with(lambda meta: meta["TILE"], tl.float16),
     _product_with(lambda meta: max(meta["TILE"], 32)),
 )
 
@@ -136,6 +139,19 @@ def _double_one(X, Y):
 def by_element(x):
     y = torch.empty_like(x := x.contiguous())
     _double_one[(x.numel(),)](x, y)
+    return y
+
+
+@triton.jit
+def _double_blocks(X, Y, count, BLOCK: tl.constexpr):
+    for block in range(count // BLOCK):  # rounds down
+        at = block * BLOCK + tl.arange(0, BLOCK)
+        tl.store(Y + at, 2 * tl.load(X + at))
+
+
+def into_zeros(x):
+    y = torch.zeros_like(x := x.contiguous())
+    _double_blocks[(1,)](x, y, x.numel(), 8)
     return y
 
 

@@ -1,7 +1,7 @@
 """Reads an example: its tensors under names, and the way back to arguments."""
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 import torch
@@ -33,9 +33,9 @@ def listed_examples(example: Any, device: torch.device) -> list[Any]:
 def as_arguments(example: Any) -> Arguments:
     if hasattr(example, "kwargs"):
         return example.args, example.kwargs
-    if isinstance(example, torch.Tensor):
-        return [example], {}
-    return (list(example), {}) if isinstance(example, tuple) else ([], dict(example))
+    if hasattr(example, "keys"):
+        return [], dict(example)
+    return list(example) if isinstance(example, tuple) else [example], {}
 
 
 def checked_examples(example: Any, device: str) -> list[Arguments]:
@@ -45,7 +45,7 @@ def checked_examples(example: Any, device: str) -> list[Arguments]:
     for each in examples:
         if len(examples) > 1 and isinstance(each, torch.Tensor):
             raise UsageError("a list gives several examples; put the arguments of one call in a tuple")
-        if not isinstance(each, tuple | torch.Tensor | Call) and not hasattr(each, "keys"):
+        if not (isinstance(each, tuple | torch.Tensor) or is_dataclass(each) or hasattr(each, "keys")):
             raise UsageError(f"an example is {FORMS}, not a {type(each).__name__}")
     return [as_arguments(each) for each in examples]
 
@@ -79,6 +79,7 @@ class Example:
     paths: list[str]  # of the leaves
     structure: Any
     gaps: list[str]
+    state: Tensors = field(default_factory=dict)  # those of the target's own tensors that it changes
 
     @classmethod
     def read(cls, arguments: Arguments, signature: inspect.Signature | None) -> "Example":

@@ -39,7 +39,7 @@ class ExampleOp(KernelOp):
         self.function = as_function(subject.target)
         self._variations = subject.variations(case)
         self.example = self._variations.made(case.input)
-        self._given = self.example.tensors | subject.state
+        self._given = self.example.tensors | subject.state | self.example.state
         owned = [name for name, tensor in self._given.items() if isinstance(tensor, torch.nn.Parameter)]
         self._declared_parameters = owned
         survey.refuse_too_large(survey.bytes_needed(self._given, {}), device)
@@ -270,6 +270,7 @@ class ExampleOp(KernelOp):
     def profile(self) -> Profile:
         signature = signature_of(self.subject.target)
         given = arguments.refuse_misfit(signature, self.example.arguments(self._given), "target")
+        given |= self._variations.defaults.keys()
         gaps = [*self.example.gaps, *untried(signature.parameters.values() if signature else (), given)]
         if self.subject.reference is self.subject.target:
             gaps.append("The target was its own reference, in float64, so a wrong formula would not show.")

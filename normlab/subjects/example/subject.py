@@ -12,15 +12,15 @@ from normlab.core import blame
 from normlab.core.cases import Case, Recipe
 from normlab.core.errors import UsageError
 from normlab.core.finding import listed
-from normlab.judging.tensors import dtype_name
+from normlab.judging.tensors import as_numbers, dtype_name
 from normlab.params.surroundings import users_defaults
 from normlab.subjects.callables import as_function, refuse_uncallable, signature_of
 from normlab.subjects.errors import error_text, raise_if_host
 from normlab.subjects.example.arguments import Example, checked_examples, main_tensor, refuse_misfit
 from normlab.subjects.example.results import result_parts
 from normlab.subjects.example.state import Substituting, holding, state_of
-from normlab.subjects.example.variations import Variations
-from normlab.subjects.op import Tensors
+from normlab.subjects.example.variations import Variations, is_variable_number
+from normlab.subjects.op import Arguments, Tensors
 from normlab.subjects.operands import copies
 
 
@@ -58,6 +58,21 @@ def _counterparts(reference: Tensors, target: Tensors, operands: dict[str, str])
     return paths
 
 
+def _shared_floats(signatures: list[inspect.Signature | None], call: Arguments) -> dict[str, float]:
+    """The float arguments that the call leaves out, and for which the two have the same default."""
+
+    def floats(signature: inspect.Signature | None) -> dict[str, float]:
+        given = refuse_misfit(signature, call, "target")
+        return {
+            name: each.default
+            for name, each in (signature.parameters.items() if signature else ())
+            if is_variable_number(each.default) and name not in given and each.kind != each.POSITIONAL_ONLY
+        }
+
+    first, second = map(floats, signatures)
+    return {name: value for name, value in first.items() if second.get(name) == value}
+
+
 class Subject:
     def __init__(self, target: Any, reference: Any, example: Any, seed: int, device: str) -> None:
         self.target, self.reference = _instance(target, "target"), _instance(reference, "reference")
@@ -77,10 +92,6 @@ class Subject:
             refuse_misfit(signature_of(self.target), call, "target")
         signature = signature or signature_of(self.target)
         self.examples = [Example.read(call, signature) for call in calls]
-        self._variations = [
-            Variations(each, example, item, self._plain_results, signature, seed, device)
-            for item, each in enumerate(self.examples)
-        ]
         self._device = device
 
         by_path = state_of(self.target)
@@ -94,6 +105,20 @@ class Subject:
         self.reference_paths = _counterparts(state_of(self.reference), by_path, self.target_paths)
         if not all(each.tensors or self.state for each in self.examples):
             raise UsageError("the example holds no tensor")
+        self._variations = [
+            Variations(
+                given=each,
+                state=self.state,
+                defaults=_shared_floats([signature, signature_of(self.target)], calls[item]),
+                source=example,
+                item=item,
+                call=self._plain_results,
+                signature=signature,
+                seed=seed,
+                device=device,
+            )
+            for item, each in enumerate(self.examples)
+        ]
 
     def call_reference(self, example: Example, tensors: Tensors) -> dict[str, Any]:
         reads_module = self.state and not self.reference_paths
@@ -103,11 +128,19 @@ class Subject:
                 return result_parts(as_function(self.reference)(*args, **kwargs))
 
     def _plain_results(self, example: Example) -> list[torch.Tensor]:
-        given = example.tensors | self.state
+        """With the arguments that it writes, but for those that were not all numbers before."""
+        given = example.tensors | self.state | example.state
         is_portable = all(tensor.device.type == "cpu" for tensor in given.values())
+        tensors = copies(given, device=self._device if is_portable else None)
+        versions = {name: tensor._version for name, tensor in tensors.items()}
         with sdpa_kernel(SDPBackend.MATH):  # the fused ones do not check all their sizes
-            parts = self.call_reference(example, copies(given, device=self._device if is_portable else None))
-        return [part for part in parts.values() if isinstance(part, torch.Tensor)]
+            parts = self.call_reference(example, tensors)
+        written = [
+            tensor
+            for name, tensor in tensors.items()
+            if tensor._version != versions[name] and as_numbers(given[name]).isfinite().all()
+        ]
+        return [part for part in parts.values() if isinstance(part, torch.Tensor)] + written
 
     def variations(self, case: Case) -> Variations:
         return self._variations[(case.input.item or 1) - 1]

@@ -3,66 +3,52 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_unflatten
 
 from normlab.core import blame
 from normlab.core.cases import Case, Recipe
 from normlab.core.errors import NotApplicable
-from normlab.core.variety import CHANGES, MASKED, REPEATED, Space
-from normlab.judging.rounding import PRODUCTS, tensors_in
+from normlab.core.variety import (
+    CHANGES,
+    CONSTANT_ROW,
+    FLIPPED,
+    MASKED,
+    REPEATED,
+    SPARSE,
+    UNEVEN,
+    ZERO_ROW,
+    Space,
+)
+from normlab.judging.rounding import PRODUCTS
 from normlab.judging.tensors import as_numbers, dtype_name
 from normlab.params.surroundings import users_defaults
 from normlab.subjects.errors import raise_if_host
 from normlab.subjects.example.arguments import Example, checked_examples, main_tensor
+from normlab.subjects.example.asking import Steps, sums_more
 from normlab.subjects.example.dimensions import Size, Slot, find_sizes
-from normlab.subjects.example.varying import is_noise, row_constraint, varied
+from normlab.subjects.example.varying import (
+    changed,
+    constant_in,
+    in_place_of,
+    is_index,
+    is_noise,
+    row_constraint,
+    varied,
+)
+from normlab.subjects.op import Tensors
 
-MOST_CHANGED_TENSORS = 3
+MOST_CHANGED_TENSORS, MOST_CONSTANT_TENSORS = 3, 6
 MOST_ELEMENTS = 2**28  # of a tensor that is made to ask the reference a question
 TELLING_SIZE = 17  # a smaller size, or its root, may equal a constant by chance
 ROWS_TO_MASK = (
     16  # that are tried in turn, each with a new draw, since a label may point into the masked stretch
 )
 _SCATTERS = ("index_put", "_index_put_impl", "index_copy", "scatter", "put")
-
-
-class _Steps(TorchDispatchMode):
-    """With `is_guess`, an index is first tried on the CPU. One that is out of range would break a GPU."""
-
-    def __init__(self, is_guess: bool = False) -> None:
-        super().__init__()
-        self._is_guess = is_guess
-        self.names: set[str] = set()
-        self.constants: set[float] = set()
-        self.broadcasts: set[tuple[str, int, int]] = (
-            set()
-        )  # the step, its operand, and a dimension from the end
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._is_guess and any(
-            each.device.type != "cpu" and _is_index(each) for each in tensors_in(args)[1:]
-        ):
-            on_cpu = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs or {}))
-            op(*on_cpu[0], **on_cpu[1])
-        name, result = op.overloadpacket.__name__.rstrip("_"), op(*args, **(kwargs or {}))
-        self.names.add(name)
-        if (torch.Tag.pointwise in op.tags or name in ("expand", "copy")) and isinstance(
-            result, torch.Tensor
-        ):
-            self.constants |= {
-                round(each, 6)
-                for each in args
-                if type(each) in (int, float) and torch.Tag.pointwise in op.tags
-            }
-            for place, operand in enumerate(tensors_in(args)):
-                sizes = enumerate(zip(operand.shape[::-1], result.shape[::-1], strict=False))
-                self.broadcasts |= {(name, place, at) for at, (own, full) in sizes if own < full}
-        return result
 
 
 def named_sizes(example: Any) -> dict[str, int]:
@@ -74,20 +60,56 @@ def named_sizes(example: Any) -> dict[str, int]:
     return {}
 
 
-def _is_index(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in (torch.int32, torch.int64)
+def is_variable_number(value: Any) -> bool:
+    """0 and infinity mostly switch something off."""
+    return type(value) is float and 0 < abs(value) < torch.inf
 
 
 def _are_distinct(tensor: torch.Tensor) -> bool:
-    return _is_index(tensor) and len(tensor.unique()) == tensor.numel()
+    return is_index(tensor) and len(tensor.unique()) == tensor.numel()
+
+
+def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """By more than the order of a GPU's atomic additions explains."""
+    if first.shape != second.shape:
+        return True
+    share = max(1e-5, 2 * torch.finfo(first.dtype).eps) if dtype_name(first.dtype) else 0
+    own, other = as_numbers(first).double(), as_numbers(second).double()
+    return not (own - other).norm() <= share * own.norm()
+
+
+def _changes_of_noise(tensor: torch.Tensor) -> tuple[str, ...]:
+    """Those that keep it within its domain."""
+    if not dtype_name(tensor.dtype) or not tensor.ndim or not is_noise(tensor):
+        return ()
+    if row_constraint(tensor):
+        return (CONSTANT_ROW, "times 64", MASKED) if tensor.max() <= 0 else (CONSTANT_ROW, SPARSE)
+    if tensor.min() < 0 < tensor.max():
+        return CHANGES
+    return (
+        ("times 64",) * bool(tensor.abs().max() > 1) + ("over 1024", REPEATED) + (ZERO_ROW,) * (0 in tensor)
+    )
+
+
+def _change_of_constant(tensor: torch.Tensor) -> str | None:
+    """A larger whole number may be a count, and 0 or 1 without a gradient may be a mask."""
+    value = constant_in(tensor)
+    if value is None or (abs(value) > 1 and not value % 1) or abs(value) == torch.inf:
+        return None
+    return FLIPPED if value in (0, 1) and tensor.numel() > 1 and not tensor.requires_grad else UNEVEN
 
 
 class Variations:
-    """`source` is what the user gave as the example. `call` gives the reference's results for one."""
+    """`source` is what the user gave as the example. `call` gives the reference's results for one.
+
+    `state` has the target's own tensors, and `defaults` the float arguments that the example leaves out.
+    """
 
     def __init__(
         self,
         given: Example,
+        state: Tensors,
+        defaults: dict[str, float],
         source: Any,
         item: int,
         call: Callable[[Example], list[torch.Tensor]],
@@ -97,18 +119,19 @@ class Variations:
     ) -> None:
         self.given, self._source, self._item, self._call = given, source, item, call
         self._signature, self._seed, self._device = signature, seed, device
+        self._state, self.defaults = state, defaults
         self.named = named_sizes(source)
         self._made = lru_cache(maxsize=8)(self._make)
 
     def _applied(self, example: Example, plan: dict[str, Any], draw: int = 0) -> Example:
-        leaves = varied(example.leaves, plan, self._seed + draw)
-        return Example.read(tree_unflatten(leaves, example.structure), self._signature)
+        args, kwargs = tree_unflatten(varied(example.leaves, plan, self._seed + draw), example.structure)
+        return replace(Example.read((args, kwargs | plan["keywords"]), self._signature), state=plan["state"])
 
     def _results(self, make: Callable[[], Example]) -> list[torch.Tensor] | None:
         """None if the reference refuses it, or takes it only by broadcasting where it did not before."""
         try:
             example, known = make(), self._steps.broadcasts
-            with blame.running("reference"), torch.no_grad(), _Steps(is_guess=not self.named) as steps:
+            with blame.running("reference"), torch.no_grad(), Steps(is_guess=not self.named) as steps:
                 results = self._call(example)
         except Exception as error:
             raise_if_host(error)
@@ -116,7 +139,7 @@ class Variations:
         is_meant = self.named or (steps.broadcasts <= known and not self._keeps_an_old_size(example, steps))
         return results if is_meant else None
 
-    def _keeps_an_old_size(self, example: Example, steps: _Steps) -> bool:
+    def _keeps_an_old_size(self, example: Example, steps: Steps) -> bool:
         """A reference that divides by 8 for a width of 64, whatever the width, is not for other widths."""
         shapes = ((each.shape, example.tensors[name].shape) for name, each in self.given.tensors.items())
         left = {
@@ -128,11 +151,14 @@ class Variations:
         kept = self._steps.constants & steps.constants - {round(each, 6) for each in self.numbers().values()}
         return any(round(size**power, 6) in kept for size in left for power in (1, -1, 0.5, -0.5))
 
-    @cached_property
-    def _steps(self) -> _Steps:
-        with blame.running("reference"), torch.no_grad(), _Steps() as steps:
-            self._call(self.given)
+    def _steps_for(self, example: Example) -> Steps:
+        with blame.running("reference"), torch.no_grad(), Steps() as steps:
+            self._call(example)
         return steps
+
+    @cached_property
+    def _steps(self) -> Steps:
+        return self._steps_for(self.given)
 
     @cached_property
     def _slots(self) -> dict[Slot, int]:
@@ -156,7 +182,14 @@ class Variations:
             raise ValueError("too large")
         numbers = {place: size for (place, dimension), size in moved.items() if dimension is None}
         moves = sorted({(self._slots[slot], size) for slot, size in slots.items()})
-        return {"shapes": shapes, "moves": moves, "numbers": numbers, "changes": {}}
+        return {
+            "shapes": shapes,
+            "moves": moves,
+            "numbers": numbers,
+            "changes": {},
+            "state": {},
+            "keywords": {},
+        }
 
     @cached_property
     def _inferred(self) -> dict[str, Size]:
@@ -191,15 +224,28 @@ class Variations:
         is_guessed = recipe.sizes and not self.named and indices and self._steps.names & set(_SCATTERS)
         return not is_guessed or all(_are_distinct(example.tensors[name]) for name in indices)
 
+    def _is_noticed(self, results: list[torch.Tensor], recipe: Recipe) -> bool:
+        """What the reference does not read may be the target's room for a result, a lock or an option."""
+        is_doubtful = (recipe.change and recipe.change[1] in (UNEVEN, FLIPPED)) or (
+            recipe.number and recipe.number[0] in self.defaults
+        )
+        usual = self._results(lambda: self.made(Recipe(sizes=recipe.sizes))) if is_doubtful else None
+        return usual is None or any(map(_differ, results, usual))
+
     def _make(self, recipe: Recipe) -> Example | None:
         sizes, made = dict(recipe.sizes), []
 
         def make(row: int) -> Example:
             moved = [self._inferred[name].at(value) for name, value in sizes.items() if not self.named]
             plan = self._resizing({slot: size for each in moved for slot, size in each.items()})
-            if recipe.change:
+            if recipe.change and recipe.change[0] in self._state:
+                own = self._state[recipe.change[0]]
+                plan["state"] = {recipe.change[0]: in_place_of(own, changed(own, recipe.change[1], row))}
+            elif recipe.change:
                 plan["changes"] = {self.given.slots.index(recipe.change[0]): (recipe.change[1], row)}
-            if recipe.number:
+            if recipe.number and recipe.number[0] in self.defaults:
+                plan["keywords"] = dict([recipe.number])
+            elif recipe.number:
                 plan["numbers"][self.given.paths.index(recipe.number[0])] = recipe.number[1]
             made.append(self._applied(self._at_named_sizes(sizes, row), plan, row))
             return made[-1]
@@ -207,7 +253,7 @@ class Variations:
         for row in range(ROWS_TO_MASK if recipe.change and recipe.change[1] == MASKED else 1):
             results = self._results(lambda: make(row))  # noqa: B023
             if results is not None and self._is_valid(made[-1], results, recipe):
-                return made[-1]
+                return made[-1] if self._is_noticed(results, recipe) else None
         return None
 
     def made(self, recipe: Recipe) -> Example:
@@ -226,6 +272,10 @@ class Variations:
             return case.but(shape=tuple(largest.shape) or (1,))
         return None
 
+    def sums_more(self, short: Recipe, long: Recipe, factor: float) -> bool:
+        before, after = (self._steps_for(self.made(each)).work for each in (short, long))
+        return sums_more(before, after, factor)
+
     def _innermost(self) -> list[str]:
         if not self.named:
             last = {
@@ -239,24 +289,25 @@ class Variations:
         widths = {each.shape[-1] for each in tensors if each.ndim == max(each.ndim for each in tensors) > 0}
         return [name for name, size in self.named.items() if size in widths]
 
-    def _changes(self, tensor: torch.Tensor) -> tuple[str, ...]:
-        if not dtype_name(tensor.dtype) or not tensor.ndim or not is_noise(tensor) or row_constraint(tensor):
-            return ()
-        if tensor.min() < 0 < tensor.max():
-            return CHANGES
-        return ("times 64",) * bool(tensor.abs().max() > 1) + ("over 1024", REPEATED)
-
     def numbers(self) -> dict[str, float]:
         named = zip(self.given.paths, self.given.leaves, strict=True)
-        return {path: leaf for path, leaf in named if type(leaf) is float and 0 < abs(leaf) < torch.inf}
+        return {path: leaf for path, leaf in named if is_variable_number(leaf)}
 
     def space(self) -> Space:
         largest_first = sorted(self.given.tensors.items(), key=lambda pair: -pair[1].numel())
-        changes = [(name, found) for name, tensor in largest_first if (found := self._changes(tensor))]
+        noise = [(name, found) for name, tensor in largest_first if (found := _changes_of_noise(tensor))]
+        constants = [
+            (name, change)
+            for name, tensor in (self.given.tensors | self._state).items()
+            if (change := _change_of_constant(tensor))
+        ]
         return Space(
             sizes=self.named or {name: size.value for name, size in self._inferred.items()},
             innermost=tuple(self._innermost()),
-            changes=tuple((name, each) for name, found in changes[:MOST_CHANGED_TENSORS] for each in found),
-            numbers=self.numbers(),
+            changes=(
+                *((name, each) for name, found in noise[:MOST_CHANGED_TENSORS] for each in found),
+                *constants[:MOST_CONSTANT_TENSORS],
+            ),
+            numbers=self.numbers() | self.defaults,
             has_products=any(name in PRODUCTS or "attention" in name for name in self._steps.names),
         )

@@ -6,6 +6,10 @@ from typing import Any
 import torch
 
 
+def is_index(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64)
+
+
 def is_noise(tensor: torch.Tensor) -> bool:
     """As from randn or rand, and not a mask, a table or a buffer to write to."""
     if not tensor.is_floating_point() or not tensor.numel():
@@ -19,6 +23,14 @@ def is_noise(tensor: torch.Tensor) -> bool:
         return False
     is_smooth = corner.numel() > 32 and corner.flatten().diff().abs().median() < corner.std() / 8
     return not is_smooth and len(corner.unique()) >= min(corner.numel() / 2, 12)
+
+
+def constant_in(tensor: torch.Tensor) -> float | None:
+    """The value of a floating tensor that has only one."""
+    if not tensor.is_floating_point() or not tensor.numel() or tensor.element_size() == 1:
+        return None
+    least, most = map(float, tensor.detach().aminmax())
+    return least if least == most else None
 
 
 def repeats_in(tensor: torch.Tensor) -> Any:
@@ -78,8 +90,7 @@ def resized_indices(tensor: torch.Tensor, like: torch.Tensor, moves: Any, genera
 
 def resized(tensor: torch.Tensor, shape: Any, moves: Any, generator: Any) -> torch.Tensor:
     """Noise is drawn again from its own distribution. Anything else is cut or tiled."""
-    is_index = tensor.dtype in (torch.int32, torch.int64)
-    if tuple(shape) == tensor.shape and not is_index:
+    if tuple(shape) == tensor.shape and not is_index(tensor):
         return tensor
     given = tensor.detach()
     new = given.float() if given.is_floating_point() and given.element_size() == 1 else given
@@ -90,7 +101,7 @@ def resized(tensor: torch.Tensor, shape: Any, moves: Any, generator: Any) -> tor
         places = places % (size // 2) if repeats == "halves" else places
         new = new.index_select(dimension, (places % given.shape[dimension]).to(given.device))
     new = new.cpu()
-    if is_index:
+    if is_index(tensor):
         new = resized_indices(given, new, moves, generator)
     elif is_noise(given):
         known = given.flatten()[:: given.numel() // 4096 + 1].double().cpu().sort().values
@@ -105,7 +116,8 @@ def resized(tensor: torch.Tensor, shape: Any, moves: Any, generator: Any) -> tor
 
 def changed(tensor: torch.Tensor, change: str, row: int) -> torch.Tensor:
     """`change` is one of core/variety.py's."""
-    new, (verb, _, amount) = tensor.detach().double().contiguous(), change.partition(" ")
+    new, (verb, _, amount) = tensor.detach().double().contiguous().clone(), change.partition(" ")
+    restore = row_constraint(tensor)
     rows = new.view(-1, *new.shape[-1:])
     if verb in ("times", "over"):
         new = new * float(amount) ** (1 if verb == "times" else -1)
@@ -113,12 +125,21 @@ def changed(tensor: torch.Tensor, change: str, row: int) -> torch.Tensor:
         new = new + float(amount) * (1 if verb == "plus" else -1)
     elif "repeated" in change:
         new = new.flatten()[:3][torch.bucketize(new, new.flatten()[3:5].sort().values) % min(new.numel(), 3)]
-    elif "-inf" in change:
-        rows = rows.view(-1, new.shape[-1])
-        rows[row % len(rows), : math.ceil(0.6 * (new.shape[-1] - 1))] = -torch.inf
-    else:
+    elif "most of a row" in change:
+        rows[row % len(rows), : math.ceil(0.6 * (new.shape[-1] - 1))] = 0 if "zeros" in change else -torch.inf
+    elif "a row of zeros" in change or "constant" in change:
         rows[row % len(rows)] = 0.0 if "zeros" in change else new.flatten()[0].item()
-    return torch.empty_like(tensor).copy_(new.clone())
+    else:
+        share = torch.rand(new.shape, generator=torch.Generator().manual_seed(row)).to(new)
+        # The sign stays, and a value below 1 stays so, since it may be a probability.
+        uneven = torch.where(new == 0, share / 2, new * (1 - share / 2))
+        new = uneven if "uneven" in change else share.round()
+    return torch.empty_like(tensor).copy_(restore(new) if restore else new)
+
+
+def in_place_of(leaf: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    is_parameter = isinstance(leaf, torch.nn.Parameter)
+    return (torch.nn.Parameter(new, False) if is_parameter else new).requires_grad_(leaf.requires_grad)
 
 
 def varied(leaves: list[Any], plan: dict[str, Any], seed: int) -> list[Any]:
@@ -129,8 +150,5 @@ def varied(leaves: list[Any], plan: dict[str, Any], seed: int) -> list[Any]:
             continue
         new = resized(leaf, plan["shapes"][place], plan["moves"], generator) if plan["shapes"] else leaf
         new = changed(new, *plan["changes"][place]) if place in plan["changes"] else new
-        if new is not leaf:
-            is_parameter = isinstance(leaf, torch.nn.Parameter)
-            new = (torch.nn.Parameter(new, False) if is_parameter else new).requires_grad_(leaf.requires_grad)
-        made[id(leaf)] = new
+        made[id(leaf)] = leaf if new is leaf else in_place_of(leaf, new)
     return [plan["numbers"].get(place, made.get(id(leaf), leaf)) for place, leaf in enumerate(leaves)]

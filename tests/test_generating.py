@@ -181,6 +181,38 @@ def test_probabilities_get_zeros_and_still_sum_to_1(form):
     assert kinds(unguarded) == ["special-case"] and "It needs p " in unguarded.faults[0].summary
 
 
+def test_a_batch_of_one_is_varied_or_else_is_a_gap():
+    options = {"reference": torch.mul, "modes": "eager", "vary": "sizes", "backward": False}
+
+    def first_only(x, w):
+        return x[:1].expand_as(x) * w
+
+    (fault,) = normlab.check(first_only, example=tuple(randn((1, 3, 5), (5,))), **options).faults
+    assert "x.shape[0] = 2" in fault.summary
+    shared = normlab.check(first_only, example=tuple(randn((1, 3, 5), (1, 1, 5))), **options)
+    assert not shared.faults and any("first dimension was always 1" in gap for gap in shared.gaps)
+
+
+def test_a_product_of_vectors_is_made_long():
+    options = {"example": tuple(randn((64,), (64,))), "modes": "eager", "vary": "sizes", "backward": False}
+    (fault,) = normlab.check(lambda x, y: x[:4096] @ y[:4096], reference=lambda x, y: x @ y, **options).faults
+    assert "x.shape[0] = 4097" in fault.summary
+
+
+def test_the_upstream_gradient_is_not_the_input_again():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * x
+
+        @staticmethod
+        def backward(ctx, dy):
+            return 2 * dy * dy
+
+    options = {"example": lambda device: torch.randn(4, 32).to(device), "modes": "eager", "vary": "none"}
+    assert kinds(normlab.check(Square, reference=lambda x: x * x, **options)) == ["gradient-formula"]
+
+
 def test_a_failing_example_is_shrunk_too():
     example = (torch.randn(6, 40),)
     options = {"reference": lambda x: x.sum(-1), "example": example, "modes": "eager", "backward": False}
@@ -260,7 +292,16 @@ def randn(*shapes):
             [*randn((3, 4, 5)), 2],
             {"x.shape[0]": 3, "x.shape[1]": 4, "x.shape[2]": 5},
         ),
-        (lambda x: x.view(-1, 24) @ torch.ones(24), randn((1, 24)), {"x.shape[1]": 24}),
+        (lambda x: x.view(-1, 24) @ torch.ones(24), randn((1, 24)), {"x.shape[0]": 1, "x.shape[1]": 24}),
+        (lambda x, y, w: x * y * w[None], randn((1, 5), (1, 5), (5,)), {"x.shape[0]": 1, "x.shape[1]": 5}),
+        (lambda x, w: x * w, randn((2, 5), (1, 5)), {"x.shape[0]": 2, "x.shape[1]": 5}),
+        (lambda x, w: x * w, randn((1, 3, 5), (1, 1, 5)), {"x.shape[1]": 3, "x.shape[2]": 5}),
+        (lambda x: x.cumsum(2), randn((1, 1, 5)), {"x.shape[0]": 1, "x.shape[1]": 1, "x.shape[2]": 5}),
+        (
+            lambda x, s: x + s.repeat_interleave(4, 0).repeat_interleave(4, 1),
+            randn((8, 8), (2, 2)),
+            {"s.shape[0]": 2, "s.shape[1]": 2},
+        ),
     ],
 )
 def test_the_reference_shows_which_dimensions_move_together(reference, example, sizes):

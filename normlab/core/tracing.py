@@ -24,6 +24,7 @@ class What(StrEnum):
     FACTOR = "factor"
     # The paths that were taken.
     EMPTY_GRID = "empty-grid"
+    EMPTY_LOOP = "empty-loop"
     TAKEN = "taken"
     SKIPPED = "skipped"
     PARTIAL_MASK = "partial-mask"

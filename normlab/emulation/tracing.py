@@ -137,7 +137,9 @@ class Tracer:
             counter.handle.shadow, turns = Shadow(lines, grows=place), turns + 1
             yield counter
         self._loops.pop()
-        self.empty_loops = self.empty_loops if turns else lines
+        if not turns:
+            self.empty_loops = lines
+            self._note(What.EMPTY_LOOP, place, _as("loop", lines[1:]))
         self._note(What.REPEATED if turns > 1 else What.UNREPEATED, place, _as("loop", lines[1:]))
 
     # Memory.

@@ -242,7 +242,11 @@ def _one_for_each_line(faults: Iterable[Fault]) -> list[Fault]:
     kept: list[Fault] = []
     for fault in faults:
         is_vague = fault.clue.kind in (*_VAGUE, "gradient-formula")
-        keys = [each.key for each in fault.events[:1] if is_vague and each.what in _CONCLUSIVE]
+        keys = [
+            each.key
+            for each in fault.events[:1]
+            if (is_vague and each.what in _CONCLUSIVE) or fault.clue == _BY_TRACE.get(each.what)
+        ]
         if same := next((each for each in kept if each.events and each.events[0].key in keys), None):
             same.seen_in += fault.seen_in
         else:

@@ -95,6 +95,7 @@ _MEANINGS: dict[What, Callable[[Event], str]] = {
     What.NARROW: _text("gives a value in {dtype}"),
     What.FACTOR: _factor,
     What.EMPTY_GRID: _text("launches {kernel} with no programs"),
+    What.EMPTY_LOOP: _text("this loop has no turn only in the failing case"),
     What.TAKEN: _text("only the failing case takes this branch"),
     What.SKIPPED: _text("only the failing case skips this branch"),
     What.PARTIAL_MASK: _text("this mask is partial only in the failing case"),

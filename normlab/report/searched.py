@@ -25,8 +25,12 @@ def tried(lab: Lab) -> str:
         sizes = sorted({lab.sizes(case)[name] for case in ran})
         shown = sizes if len(sizes) <= MOST_SIZES else [*sizes[: MOST_SIZES - 3], "…", *sizes[-2:]]
         parts += [f"{name} = {', '.join(map(str, shown))}"] * (len(sizes) > 1)
-    if changes := [case.input.change for case in ran if case.input.change]:
-        parts.append(f"{listed(name for name, _ in changes)} {listed(change for _, change in changes)}")
+    changes, tensors = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+    for name, change in dict.fromkeys(case.input.change for case in ran if case.input.change):
+        changes[name].append(change)
+    for name, own in changes.items():
+        tensors[listed(own)].append(name)
+    parts += [f"{listed(names)} {own}" for own, names in tensors.items()]
     recipes = dict.fromkeys(str(case.but(layout=None).input) for case in ran if not case.reference)
     parts += [f"values with {' / '.join(recipe for recipe in recipes if recipe != 'normal')}"] * (
         len(recipes) > 1
@@ -145,6 +149,8 @@ def _of_variety(lab: Lab, is_sound: bool) -> list[str]:
         gaps.append(
             f"No other size than {shape_text(lab.base.shape)} could be tried. Name the sizes in the example."
         )
+    elif lab.base.reference and is_sound and lab.varies("sizes") and {case.shape[0] for case in ran} == {1}:
+        gaps.append("The first dimension was always 1. To vary it, name the sizes in the example.")
     if (
         lab.base.reference
         and is_sound

@@ -5,6 +5,11 @@ from collections.abc import Callable
 import torch
 
 
+def gradient_generator(seed: int, device: torch.device | str = "cpu") -> torch.Generator:
+    """With the inputs' own seed, the upstream gradient would equal the first of them."""
+    return torch.Generator(device).manual_seed(seed ^ 0x9E3779B9)
+
+
 def distinct(tensor: torch.Tensor) -> torch.Tensor:
     """Without the repeats of an expanded dimension, so that it can be written to."""
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]

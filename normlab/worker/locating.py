@@ -34,7 +34,7 @@ _STRONG = (
     What.UNLOADED,
     What.READS_UNWRITTEN,
 )
-_WEAK = (What.FILLER, What.CLAMP, What.TAKEN, What.SKIPPED, What.REPEATED, What.PARTIAL_MASK)
+_WEAK = (What.FILLER, What.CLAMP, What.EMPTY_LOOP, What.TAKEN, What.SKIPPED, What.REPEATED, What.PARTIAL_MASK)
 
 
 @dataclass
@@ -139,13 +139,12 @@ def _left_out(op: Op, run: Run, wrong: Tensors) -> Iterator[Event]:
                 continue
             if not tensor.is_contiguous() or tensor.storage_offset():
                 yield from _at_accesses(What.STRIDED, launch, name, None, strides=tensor.stride())
-            is_result = tensor.is_floating_point() and bool(tensor.float().isnan().any())  # still poisoned
+            is_poison = tensor.is_floating_point() and bool(tensor.float().isnan().any())
             unstored = np.all([each.of(tensor, each.writer) == 0 for each in users], axis=0)
             for result, mask in wrong.items():  # of a result, only the elements that came out wrong
                 if run.originals[result].data_ptr() == tensor.data_ptr() and mask.numel() == tensor.numel():
                     unstored &= mask.reshape(tensor.shape).cpu().numpy()
-                    is_result = True
-            if unstored.any() and ((name, "store") in kinds or (is_result and (name, "load") not in kinds)):
+            if unstored.any() and ((name, "store") in kinds or (is_poison and (name, "load") not in kinds)):
                 yield from _at_accesses(
                     What.UNSTORED, launch, name, "store", count=int(unstored.sum()), of=tensor.numel()
                 )

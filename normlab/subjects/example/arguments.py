@@ -9,6 +9,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map, tree_s
 
 from normlab.core.errors import UsageError
 from normlab.judging.tensors import dtype_name
+from normlab.subjects.example.varying import is_index
 from normlab.subjects.nested import copied, find_tensors
 from normlab.subjects.op import Arguments, Tensors
 
@@ -147,3 +148,9 @@ def main_tensor(*groups: Tensors) -> torch.Tensor | None:
         if floating := [tensor for tensor in tensors.values() if dtype_name(tensor.dtype)]:
             return max(floating, key=torch.Tensor.numel)
     return None
+
+
+def main_shape(tensors: Tensors) -> tuple[int, ...]:
+    """Of the largest tensor of data, which may be quantised, or else of the largest indices or mask."""
+    data = [each for each in tensors.values() if each.dtype != torch.bool and not is_index(each)]
+    return tuple(max(data or tensors.values(), key=torch.Tensor.numel).shape) or (1,)

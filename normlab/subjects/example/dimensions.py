@@ -18,8 +18,27 @@ class Size:
         return {slot: value * factor for slot, factor in self.factors.items()}
 
 
-def find_sizes(slots: dict[Slot, int], accepts: Callable[[dict[Slot, int]], bool]) -> list[Size]:
-    """`accepts` says whether the reference runs with some slots changed."""
+Question = Callable[[dict[Slot, int]], bool]
+
+
+def _leading_one(slots: dict[Slot, int], dimension: int, runs: Question) -> Size | None:
+    """A batch of 1, unless a tensor of another form may as well be shared by the whole batch."""
+    forms: dict[int, list[bool]] = {}  # which of each tensor's dimensions are 1
+    for (leaf, at), length in slots.items():
+        forms.setdefault(leaf, []).extend([length == 1] * (at is not None))
+    forms = {
+        leaf: form for leaf, form in forms.items() if len(form) > dimension and all(form[: dimension + 1])
+    }
+    fullest = max(forms.values(), key=lambda form: (len(form), -sum(form)), default=[])
+    size = Size(1, {(leaf, dimension): 1 for leaf in forms})
+    if len(fullest) < dimension + 2 or not (runs(size.at(6)) and runs(size.at(7))):
+        return None
+    may_be_shared = (runs(size.at(6) | {(leaf, dimension): 1}) for leaf in forms if forms[leaf] != fullest)
+    return None if any(may_be_shared) else size
+
+
+def find_sizes(slots: dict[Slot, int], accepts: Question, runs: Question) -> list[Size]:
+    """Whether the reference `runs` with some slots changed, and `accepts` them with no new broadcast."""
     questions, smaller = itertools.count(), dict[Slot, int]()
 
     def movable(chosen: tuple[Slot, ...]) -> Size | None:
@@ -43,6 +62,11 @@ def find_sizes(slots: dict[Slot, int], accepts: Callable[[dict[Slot, int]], bool
                 count += 1
         return found, groups
 
+    def split(size: Size) -> list[Size]:
+        parts, rest = smallest_sets([(slot,) for slot in size.factors]) if len(size.factors) > 1 else ([], [])
+        others = movable(sum(rest, ())) if rest and parts else None
+        return [*parts, *filter(None, [others])] if parts and (others or not rest) else [size]
+
     def tensors_first(value: int) -> tuple[Slot, ...]:
         return tuple(
             sorted((slot for slot in slots if slots[slot] == value), key=lambda slot: slot[1] is None)
@@ -56,11 +80,9 @@ def find_sizes(slots: dict[Slot, int], accepts: Callable[[dict[Slot, int]], bool
         stuck += [] if size else [group]
         if size and size.value > 64 and accepts(smaller | size.at(64)):
             smaller |= size.at(64)
-    sizes = []
-    for size in whole:
-        parts, rest = smallest_sets([(slot,) for slot in size.factors]) if len(size.factors) > 1 else ([], [])
-        others = movable(sum(rest, ())) if rest and parts else None
-        sizes += [*parts, *filter(None, [others])] if parts and (others or not rest) else [size]
+    sizes = [part for size in whole for part in split(size)]
     multiples, stuck = smallest_sets(stuck)
-    multiples += smallest_sets([(slot,) for group in stuck for slot in group])[0]
-    return sorted(sizes + multiples, key=lambda size: min((leaf, at or 0) for leaf, at in size.factors))
+    sizes += smallest_sets([(slot,) for group in stuck for slot in group])[0]
+    sizes += [part for size in multiples for part in split(size)]
+    sizes += filter(None, (_leading_one(slots, at, lambda moved: runs(smaller | moved)) for at in (0, 1)))
+    return sorted(sizes, key=lambda size: min((leaf, at or 0) for leaf, at in size.factors))

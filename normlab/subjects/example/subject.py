@@ -16,7 +16,13 @@ from normlab.judging.tensors import as_numbers, dtype_name
 from normlab.params.surroundings import users_defaults
 from normlab.subjects.callables import as_function, refuse_uncallable, signature_of
 from normlab.subjects.errors import error_text, raise_if_host
-from normlab.subjects.example.arguments import Example, checked_examples, main_tensor, refuse_misfit
+from normlab.subjects.example.arguments import (
+    Example,
+    checked_examples,
+    main_shape,
+    main_tensor,
+    refuse_misfit,
+)
 from normlab.subjects.example.results import result_parts
 from normlab.subjects.example.state import Substituting, holding, state_of
 from normlab.subjects.example.variations import Variations, is_variable_number
@@ -146,14 +152,11 @@ class Subject:
         return self._variations[(case.input.item or 1) - 1]
 
     def cases(self, case: Case) -> list[Case]:
-        """One for each example, with the shape and dtype of its main tensor."""
+        """One for each example, with the shape and dtype of its largest tensors."""
         cases = []
         for item, example in enumerate(self.examples, 1):
             main = main_tensor(example.tensors, self.state)
-            largest = max((example.tensors or self.state).values(), key=torch.Tensor.numel)
-            is_argument = any(tensor is main for tensor in example.tensors.values())
-            shape = main.shape if main is not None and is_argument else largest.shape
             dtype = dtype_name(main.dtype) if main is not None else "other"
             recipe = Recipe(item=item if len(self.examples) > 1 else None)
-            cases.append(case.but(shape=tuple(shape) or (1,), dtype=dtype, input=recipe))
+            cases.append(case.but(shape=main_shape(example.tensors or self.state), dtype=dtype, input=recipe))
         return cases

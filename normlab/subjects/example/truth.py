@@ -19,7 +19,7 @@ from normlab.judging.tensors import as_real, coarsest, dtype_name, same_bits, to
 from normlab.subjects.errors import error_text, raise_if_host
 from normlab.subjects.example import survey
 from normlab.subjects.op import Tensors
-from normlab.subjects.operands import as_in_a_model, copies, is_mostly_unused
+from normlab.subjects.operands import as_in_a_model, copies, gradient_generator, is_mostly_unused
 
 RUNS = (3, 8, 16)  # pairs of jittered runs: at first, and then for each doubt
 FEW_DRAWS = 6  # for a result of few elements
@@ -84,7 +84,7 @@ class Truth:
         device: str,
     ) -> None:
         self._call, self._operands, self._case, self._device = call, _compacted(operands), case, device
-        self._generator = torch.Generator().manual_seed(case.seed)  # on the CPU, to be the same everywhere
+        self._generator = gradient_generator(case.seed)  # on the CPU, to be the same everywhere
         self._prefix = "result" if any(name.partition("[")[0] == "output" for name in operands) else "output"
         self._rounds: dict[Any, bool] = {}
         self._pairs = self._draws = 0
@@ -140,7 +140,7 @@ class Truth:
     def _random_gradient(self, like: torch.Tensor) -> torch.Tensor:
         """With values that the narrowest input could hold, since the target may return that dtype."""
         is_large = like.numel() > 2**24 and like.device.type == "cuda"
-        generator = torch.Generator(like.device).manual_seed(self._case.seed) if is_large else self._generator
+        generator = gradient_generator(self._case.seed, like.device) if is_large else self._generator
         values = torch.randn(like.shape, generator=generator, device=generator.device)
         return (
             values.add_(self._case.usage.gradient_offset)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ from normlab.judging.rounding import PRODUCTS
 from normlab.judging.tensors import as_numbers, dtype_name
 from normlab.params.surroundings import users_defaults
 from normlab.subjects.errors import raise_if_host
-from normlab.subjects.example.arguments import Example, checked_examples, main_tensor
+from normlab.subjects.example.arguments import Example, checked_examples, main_shape
 from normlab.subjects.example.asking import Steps, sums_more
 from normlab.subjects.example.dimensions import Size, Slot, find_sizes
 from normlab.subjects.example.varying import (
@@ -48,6 +48,7 @@ TELLING_SIZE = 17  # a smaller size, or its root, may equal a constant by chance
 ROWS_TO_MASK = (
     16  # that are tried in turn, each with a new draw, since a label may point into the masked stretch
 )
+_OF_VECTORS = ("dot", "mv", "addmv")
 _SCATTERS = ("index_put", "_index_put_impl", "index_copy", "scatter", "put")
 
 
@@ -127,7 +128,7 @@ class Variations:
         args, kwargs = tree_unflatten(varied(example.leaves, plan, self._seed + draw), example.structure)
         return replace(Example.read((args, kwargs | plan["keywords"]), self._signature), state=plan["state"])
 
-    def _results(self, make: Callable[[], Example]) -> list[torch.Tensor] | None:
+    def _results(self, make: Callable[[], Example], may_broadcast: bool = False) -> list[torch.Tensor] | None:
         """None if the reference refuses it, or takes it only by broadcasting where it did not before."""
         try:
             example, known = make(), self._steps.broadcasts
@@ -136,7 +137,9 @@ class Variations:
         except Exception as error:
             raise_if_host(error)
             return None
-        is_meant = self.named or (steps.broadcasts <= known and not self._keeps_an_old_size(example, steps))
+        is_meant = self.named or (
+            (may_broadcast or steps.broadcasts <= known) and not self._keeps_an_old_size(example, steps)
+        )
         return results if is_meant else None
 
     def _keeps_an_old_size(self, example: Example, steps: Steps) -> bool:
@@ -193,8 +196,11 @@ class Variations:
 
     @cached_property
     def _inferred(self) -> dict[str, Size]:
-        def accepts(moved: dict[Slot, int]) -> bool:
-            return self._results(lambda: self._applied(self.given, self._resizing(moved))) is not None
+        def accepts(moved: dict[Slot, int], may_broadcast: bool = False) -> bool:
+            return (
+                self._results(lambda: self._applied(self.given, self._resizing(moved)), may_broadcast)
+                is not None
+            )
 
         def name(size: Size) -> str:
             slots = (slot for slot in size.factors if slot[1] is not None)
@@ -202,7 +208,10 @@ class Variations:
             share = f" / {size.factors[slot]}" * (size.factors[slot] > 1)
             return f"{self.given.slots[place]}.shape[{dimension}]{share}"
 
-        return {name(size): size for size in find_sizes(self._slots, accepts)}
+        return {
+            name(size): size
+            for size in find_sizes(self._slots, accepts, partial(accepts, may_broadcast=True))
+        }
 
     def _at_named_sizes(self, sizes: dict[str, int], draw: int = 0) -> Example:
         if not sizes or not self.named:
@@ -229,11 +238,12 @@ class Variations:
         is_doubtful = (recipe.change and recipe.change[1] in (UNEVEN, FLIPPED)) or (
             recipe.number and recipe.number[0] in self.defaults
         )
-        usual = self._results(lambda: self.made(Recipe(sizes=recipe.sizes))) if is_doubtful else None
+        usual = self._results(lambda: self.made(Recipe(sizes=recipe.sizes)), True) if is_doubtful else None
         return usual is None or any(map(_differ, results, usual))
 
     def _make(self, recipe: Recipe) -> Example | None:
         sizes, made = dict(recipe.sizes), []
+        has_a_batch = not self.named and any(self._inferred[name].value == 1 for name in sizes)
 
         def make(row: int) -> Example:
             moved = [self._inferred[name].at(value) for name, value in sizes.items() if not self.named]
@@ -251,7 +261,7 @@ class Variations:
             return made[-1]
 
         for row in range(ROWS_TO_MASK if recipe.change and recipe.change[1] == MASKED else 1):
-            results = self._results(lambda: make(row))  # noqa: B023
+            results = self._results(lambda: make(row), may_broadcast=has_a_batch)  # noqa: B023
             if results is not None and self._is_valid(made[-1], results, recipe):
                 return made[-1] if self._is_noticed(results, recipe) else None
         return None
@@ -266,10 +276,7 @@ class Variations:
 
     def shaped(self, case: Case) -> Case | None:
         with suppress(NotApplicable):
-            tensors = self.made(case.input).tensors
-            largest = main_tensor(tensors)
-            largest = max(tensors.values(), key=torch.Tensor.numel) if largest is None else largest
-            return case.but(shape=tuple(largest.shape) or (1,))
+            return case.but(shape=main_shape(self.made(case.input).tensors))
         return None
 
     def sums_more(self, short: Recipe, long: Recipe, factor: float) -> bool:
@@ -309,5 +316,7 @@ class Variations:
                 *constants[:MOST_CONSTANT_TENSORS],
             ),
             numbers=self.numbers() | self.defaults,
-            has_products=any(name in PRODUCTS or "attention" in name for name in self._steps.names),
+            has_products=any(
+                name in PRODUCTS or "attention" in name for name in self._steps.names - set(_OF_VECTORS)
+            ),
         )

@@ -21,7 +21,7 @@ from normlab.subjects.example.results import result_parts
 from normlab.subjects.model.holdings import Holdings
 from normlab.subjects.nested import copied, find_tensors
 from normlab.subjects.op import Arguments, Tensors
-from normlab.subjects.operands import copies
+from normlab.subjects.operands import copies, gradient_generator
 from normlab.subjects.steps import Step
 
 Change = Callable[[str, torch.Tensor], torch.Tensor]
@@ -216,7 +216,7 @@ class Program:
         outputs = {name: each for name, each in parts.items() if getattr(each, "requires_grad", False)}
         self.upstream = {}
         for name, output in outputs.items() if self.trainable and not self.is_a_whole_step else ():
-            generator = torch.Generator(output.device).manual_seed(len(self.upstream))
+            generator = gradient_generator(len(self.upstream), output.device)
             values = torch.randn(output.shape, generator=generator, device=output.device, dtype=torch.float32)
             if name == "loss" or "loss" not in outputs:
                 values = torch.ones_like(values) if name == "loss" else values

@@ -75,8 +75,10 @@ class Estimate:
         for rows, error in self._errors(result):
             reach = error.abs().nan_to_num(0.0, 0.0)
             if not self._sounds:
-                in_range = as_rows(self.true)[rows].abs() < top_of(result.dtype)
-                reach.masked_fill_((in_range & ~error.isfinite()).any(1, keepdim=True), torch.inf)
+                size = as_rows(self.true)[rows].abs()
+                overflows = (size < top_of(result.dtype)) & ~error.isfinite()
+                overflows |= size.isfinite() & error.isnan()
+                reach.masked_fill_(overflows.any(1, keepdim=True), torch.inf)
             self._reach[rows] = self._reach[rows].maximum(reach)
         self._sounds.append(as_rows(result))
 

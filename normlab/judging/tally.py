@@ -93,7 +93,9 @@ class Tally:
         known = (true.abs() < top) & allowed.isfinite()
         # A value that is huge by any account, such as a mask's -inf, has to come out huge.
         is_huge = (true.abs() >= top) & (expected.yardsticks[0] * true.sign() >= top)
-        lost_huge = is_huge & ~(got * true.sign() > top / 2)
+        # Where the reference overflows on the way too, another order of steps turns an infinity into NaN.
+        overflowed = is_huge & got.isnan() & (expected.reach == torch.inf)
+        lost_huge = is_huge & ~overflowed & ~(got * true.sign() > top / 2)
         error = (got - true).abs().nan_to_num(torch.inf, torch.inf)
         at_a_step = known & ~is_within & (error <= allowed + 2 * expected.reach)
         judged = known & ~at_a_step
@@ -102,7 +104,7 @@ class Tally:
             inf=judged & got.isinf(),
             far_off=lost_huge,
             huge=is_huge,
-            excused=at_a_step | (~known & ~is_huge & got.isfinite()),
+            excused=at_a_step | overflowed | (~known & ~is_huge & got.isfinite()),
         )
         return judged & got.isfinite(), lost_huge | (judged & ~got.isfinite())
 

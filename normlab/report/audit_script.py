@@ -20,6 +20,7 @@ _CARRIED = {
         "span",
         "span_of",
         "copies",
+        "gradient_generator",
         "Activation",
         "as_in_a_model",
     ),

@@ -296,6 +296,13 @@ def randn(*shapes):
         (lambda x, y, w: x * y * w[None], randn((1, 5), (1, 5), (5,)), {"x.shape[0]": 1, "x.shape[1]": 5}),
         (lambda x, w: x * w, randn((2, 5), (1, 5)), {"x.shape[0]": 2, "x.shape[1]": 5}),
         (lambda x, w: x * w, randn((1, 3, 5), (1, 1, 5)), {"x.shape[1]": 3, "x.shape[2]": 5}),
+        (
+            lambda x, y: torch.stack([y[at] * row for at, row in enumerate(x)]),
+            randn((9,), (9,)),
+            {"x.shape[0]": 9},
+        ),
+        (lambda x, y: x[: len(x) // 2] * y[: len(x) // 2], randn((16,), (16,)), {"x.shape[0]": 16}),
+        (lambda x: x.topk(8).values, randn((16, 16)), {"x.shape[0]": 16, "x.shape[1]": 16}),
         (lambda x: x.cumsum(2), randn((1, 1, 5)), {"x.shape[0]": 1, "x.shape[1]": 1, "x.shape[2]": 5}),
         (
             lambda x, s: x + s.repeat_interleave(4, 0).repeat_interleave(4, 1),

@@ -314,6 +314,8 @@ def suspects(op: Op, passing: Op | None, names: tuple[str, ...], seconds: float)
     search = Search(op, names, deadline)
     if not search.run.results:  # only a GPU can run it, or time ran out
         return []
+    if search.changed and not search.names:  # the results are right, so only the store matters
+        return [*search.run.trace.noted(What.STRAY), *search.writers()]
     seen = [
         *search.run.trace.events.values(),
         *_left_out(op, search.run, {name: search.wrong(name)[2] for name in search.names}),

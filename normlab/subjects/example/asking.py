@@ -9,12 +9,18 @@ from torch.utils._pytree import tree_map_only
 from normlab.judging.rounding import tensors_in
 from normlab.subjects.example.varying import is_index
 
+_NO_WORK = ("new_", "set", "_to_copy")  # they make the copies that the reference gets, or cast them
 _ALONG_A_DIMENSION = ("cumsum", "cumprod", "logcumsumexp", "_softmax", "_safe_softmax", "_log_softmax")
 
 
 class Work(NamedTuple):
     elements: int  # of the step's operands and results
     sums: int  # how many separate sums it would take, if it takes any
+
+
+class Answer(NamedTuple):
+    results: list[torch.Tensor]
+    work: list[Work]
 
 
 def sums_more(short: list[Work], long: list[Work], factor: float) -> bool:
@@ -47,7 +53,7 @@ class Steps(TorchDispatchMode):
             op(*on_cpu[0], **on_cpu[1])
         name, result = op.overloadpacket.__name__.rstrip("_"), op(*args, **(kwargs or {}))
         self.names.add(name)
-        if not op.is_view and not name.startswith("new_") and (results := tensors_in(result)):
+        if not op.is_view and not name.startswith(_NO_WORK) and (results := tensors_in(result)):
             is_scan = name in _ALONG_A_DIMENSION and results[0].ndim
             sums = min(each.numel() for each in results) // max(
                 results[0].shape[args[1]] if is_scan else 1, 1

@@ -18,7 +18,8 @@ class Size:
         return {slot: value * factor for slot, factor in self.factors.items()}
 
 
-Question = Callable[[dict[Slot, int]], bool]
+# Gives the sizes of the reference's steps with some slots changed, or nothing if it refuses that.
+Question = Callable[[dict[Slot, int]], object]
 
 
 def _leading_one(slots: dict[Slot, int], dimension: int, runs: Question) -> Size | None:
@@ -38,24 +39,26 @@ def _leading_one(slots: dict[Slot, int], dimension: int, runs: Question) -> Size
 
 
 def find_sizes(slots: dict[Slot, int], accepts: Question, runs: Question) -> list[Size]:
-    """Whether the reference `runs` with some slots changed, and `accepts` them with no new broadcast."""
+    """`accepts` is as `runs`, but takes a new broadcast for a refusal."""
     questions, smaller = itertools.count(), dict[Slot, int]()
 
-    def movable(chosen: tuple[Slot, ...]) -> Size | None:
+    def movable(chosen: tuple[Slot, ...], usual: object = None) -> Size | None:
         unit = math.gcd(*(slots[slot] for slot in chosen))
         size = Size(unit, {slot: slots[slot] // unit for slot in chosen})
         if all(dimension is None for _, dimension in chosen):
             return None  # a number alone is no size: it may be an axis or a mode
         for value in (6 if unit != 6 else 10, *[32] * (unit > 64), *[2 * unit] * (unit <= 512)):
-            if next(questions) < MOST_QUESTIONS and accepts(smaller | size.at(value)):
-                return size
+            if next(questions) < MOST_QUESTIONS and (work := accepts(smaller | size.at(value))):
+                return size if work != usual else None
         return None
 
-    def smallest_sets(groups: list[tuple[Slot, ...]]) -> tuple[list[Size], list[tuple[Slot, ...]]]:
+    def smallest_sets(
+        groups: list[tuple[Slot, ...]], usual: object = None
+    ) -> tuple[list[Size], list[tuple[Slot, ...]]]:
         found, count = [], 1
         while count <= min(len(groups), 4):
             unions = (sum(chosen, ()) for chosen in itertools.combinations(groups, count))
-            if size := next(filter(None, map(movable, unions)), None):
+            if size := next(filter(None, (movable(union, usual) for union in unions)), None):
                 found.append(size)
                 groups = [group for group in groups if group[0] not in size.factors]
             else:
@@ -63,8 +66,12 @@ def find_sizes(slots: dict[Slot, int], accepts: Question, runs: Question) -> lis
         return found, groups
 
     def split(size: Size) -> list[Size]:
-        parts, rest = smallest_sets([(slot,) for slot in size.factors]) if len(size.factors) > 1 else ([], [])
-        others = movable(sum(rest, ())) if rest and parts else None
+        """A part that leaves the reference's work as it is was only cut to the length of another."""
+        if len(size.factors) == 1:
+            return [size]
+        usual = accepts(smaller)
+        parts, rest = smallest_sets([(slot,) for slot in size.factors], usual)
+        others = movable(sum(rest, ()), usual) if rest and parts else None
         return [*parts, *filter(None, [others])] if parts and (others or not rest) else [size]
 
     def tensors_first(value: int) -> tuple[Slot, ...]:

@@ -29,7 +29,7 @@ from normlab.judging.tensors import as_numbers, dtype_name
 from normlab.params.surroundings import users_defaults
 from normlab.subjects.errors import raise_if_host
 from normlab.subjects.example.arguments import Example, checked_examples, main_shape
-from normlab.subjects.example.asking import Steps, sums_more
+from normlab.subjects.example.asking import Answer, Steps, sums_more
 from normlab.subjects.example.dimensions import Size, Slot, find_sizes
 from normlab.subjects.example.varying import (
     changed,
@@ -128,7 +128,7 @@ class Variations:
         args, kwargs = tree_unflatten(varied(example.leaves, plan, self._seed + draw), example.structure)
         return replace(Example.read((args, kwargs | plan["keywords"]), self._signature), state=plan["state"])
 
-    def _results(self, make: Callable[[], Example], may_broadcast: bool = False) -> list[torch.Tensor] | None:
+    def _ask(self, make: Callable[[], Example], may_broadcast: bool = False) -> Answer | None:
         """None if the reference refuses it, or takes it only by broadcasting where it did not before."""
         try:
             example, known = make(), self._steps.broadcasts
@@ -140,7 +140,7 @@ class Variations:
         is_meant = self.named or (
             (may_broadcast or steps.broadcasts <= known) and not self._keeps_an_old_size(example, steps)
         )
-        return results if is_meant else None
+        return Answer(results, steps.work) if is_meant else None
 
     def _keeps_an_old_size(self, example: Example, steps: Steps) -> bool:
         """A reference that divides by 8 for a width of 64, whatever the width, is not for other widths."""
@@ -196,11 +196,9 @@ class Variations:
 
     @cached_property
     def _inferred(self) -> dict[str, Size]:
-        def accepts(moved: dict[Slot, int], may_broadcast: bool = False) -> bool:
-            return (
-                self._results(lambda: self._applied(self.given, self._resizing(moved)), may_broadcast)
-                is not None
-            )
+        def accepts(moved: dict[Slot, int], may_broadcast: bool = False) -> object:
+            answer = self._ask(lambda: self._applied(self.given, self._resizing(moved)), may_broadcast)
+            return answer and (answer.work, [each.shape for each in answer.results])
 
         def name(size: Size) -> str:
             slots = (slot for slot in size.factors if slot[1] is not None)
@@ -221,10 +219,8 @@ class Variations:
             calls = checked_examples(lambda device: self._source(device, **sizes), self._device)
         return Example.read(calls[self._item], self._signature)
 
-    def _is_valid(self, example: Example, results: list[torch.Tensor] | None, recipe: Recipe) -> bool:
+    def _is_valid(self, example: Example, results: list[torch.Tensor], recipe: Recipe) -> bool:
         """Other values must give numbers, and indices that the reference writes to must stay distinct."""
-        if results is None:
-            return False
         if (recipe.change or recipe.number) and not all(
             as_numbers(each).isfinite().all() for each in results
         ):
@@ -238,8 +234,8 @@ class Variations:
         is_doubtful = (recipe.change and recipe.change[1] in (UNEVEN, FLIPPED)) or (
             recipe.number and recipe.number[0] in self.defaults
         )
-        usual = self._results(lambda: self.made(Recipe(sizes=recipe.sizes)), True) if is_doubtful else None
-        return usual is None or any(map(_differ, results, usual))
+        usual = self._ask(lambda: self.made(Recipe(sizes=recipe.sizes)), True) if is_doubtful else None
+        return usual is None or any(map(_differ, results, usual.results))
 
     def _make(self, recipe: Recipe) -> Example | None:
         sizes, made = dict(recipe.sizes), []
@@ -261,9 +257,9 @@ class Variations:
             return made[-1]
 
         for row in range(ROWS_TO_MASK if recipe.change and recipe.change[1] == MASKED else 1):
-            results = self._results(lambda: make(row), may_broadcast=has_a_batch)  # noqa: B023
-            if results is not None and self._is_valid(made[-1], results, recipe):
-                return made[-1] if self._is_noticed(results, recipe) else None
+            answer = self._ask(lambda: make(row), may_broadcast=has_a_batch)  # noqa: B023
+            if answer and self._is_valid(made[-1], answer.results, recipe):
+                return made[-1] if self._is_noticed(answer.results, recipe) else None
         return None
 
     def made(self, recipe: Recipe) -> Example:

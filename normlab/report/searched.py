@@ -144,19 +144,16 @@ def _of_variety(lab: Lab, is_sound: bool) -> list[str]:
     gaps = [f"It was not asked to vary {listed(unasked)}."] * bool(unasked)
     if lab.working and not lab.profile.has_room_for_probes:
         return [*gaps, "The example leaves no memory for probes, so only the plain call was judged."]
+    if not lab.base.reference or not is_sound:
+        return gaps
     ran = [case for case, each in lab.probes.items() if each.ran]
-    if lab.base.reference and is_sound and lab.varies("sizes") and not any(case.input.sizes for case in ran):
+    if lab.varies("sizes") and not any(case.input.sizes for case in ran):
         gaps.append(
             f"No other size than {shape_text(lab.base.shape)} could be tried. Name the sizes in the example."
         )
-    elif lab.base.reference and is_sound and lab.varies("sizes") and {case.shape[0] for case in ran} == {1}:
+    elif lab.varies("sizes") and {case.shape[0] for case in ran} == {1}:
         gaps.append("The first dimension was always 1. To vary it, name the sizes in the example.")
-    if (
-        lab.base.reference
-        and is_sound
-        and lab.varies("values")
-        and not any(case.input.change for case in ran)
-    ):
+    if lab.varies("values") and not any(case.input.change for case in ran):
         gaps.append("No other values could be tried.")
     return gaps
 

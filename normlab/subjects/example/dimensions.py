@@ -65,11 +65,10 @@ def find_sizes(slots: dict[Slot, int], accepts: Question, runs: Question) -> lis
                 count += 1
         return found, groups
 
-    def split(size: Size) -> list[Size]:
+    def split(size: Size, usual: object) -> list[Size]:
         """A part that leaves the reference's work as it is was only cut to the length of another."""
         if len(size.factors) == 1:
             return [size]
-        usual = accepts(smaller)
         parts, rest = smallest_sets([(slot,) for slot in size.factors], usual)
         others = movable(sum(rest, ()), usual) if rest and parts else None
         return [*parts, *filter(None, [others])] if parts and (others or not rest) else [size]
@@ -87,9 +86,10 @@ def find_sizes(slots: dict[Slot, int], accepts: Question, runs: Question) -> lis
         stuck += [] if size else [group]
         if size and size.value > 64 and accepts(smaller | size.at(64)):
             smaller |= size.at(64)
-    sizes = [part for size in whole for part in split(size)]
+    usual = accepts(smaller)
+    sizes = [part for size in whole for part in split(size, usual)]
     multiples, stuck = smallest_sets(stuck)
     sizes += smallest_sets([(slot,) for group in stuck for slot in group])[0]
-    sizes += [part for size in multiples for part in split(size)]
+    sizes += [part for size in multiples for part in split(size, usual)]
     sizes += filter(None, (_leading_one(slots, at, lambda moved: runs(smaller | moved)) for at in (0, 1)))
     return sorted(sizes, key=lambda size: min((leaf, at or 0) for leaf, at in size.factors))

@@ -196,6 +196,17 @@ def test_a_true_zero_has_an_absolute_bound():
     assert verdicts(judge.compare({"q.grad": results["q.grad"] + 1e-3})) == {"wrong"}
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_true_zero_behind_a_share_of_one_is_held_to_the_terms_that_cancelled(seed):
+    """Fused attention adds up the same products twice, in two orders, and subtracts the totals."""
+    op = OPS["attention"]
+    judge = Judge(op.steps, example(op, (1, 64), FP32, seed=seed))
+    (_, k, v), (upstream,) = judge.op.operands.values(), judge.op.upstream.values()
+    one_rounding = 2.0**-24 * (upstream * v).sum() * k / 8
+    assert verdicts(judge.compare({"q.grad": 12 * one_rounding})) == {"ok"}
+    assert verdicts(judge.compare({"q.grad": 1000 * one_rounding})) == {"wrong"}
+
+
 @pytest.mark.parametrize(
     "dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.uint32, torch.complex64], ids=str
 )

@@ -23,6 +23,7 @@ LARGEST_COUNT = 256  # past it, 16-bit values are whole numbers for want of digi
 _PLAIN_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
 PRODUCTS = (*_PLAIN_PRODUCTS, "convolution", "convolution_backward")
 _SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
+_SOFTMAX_BACKWARD = "_softmax_backward_data"
 _PIECE = 2**18
 
 
@@ -81,9 +82,12 @@ class Jitter(TorchDispatchMode):
         self._offsets, self._size = random.Random(seed), sign * JITTER
         self._narrowest, self._rounds, self._steps = narrowest, rounds, 0
 
-    def _moved(self, tensor: torch.Tensor, is_written: bool) -> torch.Tensor:
-        if not _is_wide(tensor) or not tensor.numel() or _holds_counts(tensor):
-            return tensor.clone() if is_written or tensor.ndim == 1 else tensor  # as running statistics are
+    def _moved(self, op: Any, tensor: torch.Tensor) -> torch.Tensor:
+        """A softmax's share of 1 is no count. Left as it is, it would hide the terms that cancel by it."""
+        takes_counts = op.overloadpacket.__name__ != _SOFTMAX_BACKWARD
+        if not _is_wide(tensor) or not tensor.numel() or (takes_counts and _holds_counts(tensor)):
+            is_written = op._schema.is_mutable or tensor.ndim == 1  # as running statistics are
+            return tensor.clone() if is_written else tensor
         return _scaled(tensor, self._size, self._offsets)
 
     def _is_exact(self, result: torch.Tensor, args: Any) -> torch.Tensor:
@@ -136,9 +140,7 @@ class Jitter(TorchDispatchMode):
             )
         if not self._rounds[step]:
             return op(*args, **kwargs)
-        noisy = _on_changed(
-            functools.partial(self._moved, is_written=op._schema.is_mutable), op, args, kwargs
-        )
+        noisy = _on_changed(functools.partial(self._moved, op), op, args, kwargs)
         result = op(*args, **kwargs)
         for own, other in zip(tensors_in(result), tensors_in(noisy), strict=True):
             if _is_wide(own) and own.shape == other.shape:
@@ -182,7 +184,7 @@ class AsAKernel(TorchDispatchMode):
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         if name in PRODUCTS or name == "eq":  # backward finds a maximum by comparing it with saved values
             args = _mapped(self.shortened, args)
-        if name == "_softmax_backward_data" and args[0].dtype == torch.float32:
+        if name == _SOFTMAX_BACKWARD and args[0].dtype == torch.float32:
             # Fused attention takes this sum from its 16-bit output, so it is off by a rounding of its terms.
             gradient, shares, dimension = args[:3]
             terms = gradient.square().mean().sqrt().nan_to_num(0.0, 0.0)

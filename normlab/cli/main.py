@@ -16,11 +16,16 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def _run(argv: list[str]) -> int:
     # Imported here, so that an interrupt during the imports is handled, and --help does not wait for pandas.
     from normlab.cli.arguments import parse_arguments
+    from normlab.session.session import shared_session
 
     arguments = parse_arguments(argv)
+    if arguments.command == "check" and arguments.vary is None:  # they start while pandas is imported
+        shared_session().expect_many_cases()
     from normlab.cli.commands import COMMANDS
 
-    return COMMANDS[arguments.command](arguments)
+    code = COMMANDS[arguments.command](arguments)
+    atexit.register(shared_session().close)  # or else the workers are stopped one after the other
+    return code
 
 
 def _complaint(error: BaseException) -> str:

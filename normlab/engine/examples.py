@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -73,6 +73,18 @@ class ExampleLab(Lab):
     def _runs(self, case: Case) -> bool:
         return self.one(case).ran or bool(self.one(case).faulty)
 
+    def _is_taken(self, case: Case) -> bool:
+        return case.elements > MOST_ELEMENTS or self._runs(case)
+
+    def _cut_down(self, case: Case, most_elements: int, takes: Callable[[Case], bool]) -> Case:
+        for most in (256, 64, 16, 4):
+            for name in sorted(self.space.sizes, key=lambda name: name in self.space.innermost):
+                is_large = case.elements > most_elements and self.sizes(case)[name] > most
+                smaller = self.variant(case, {name: most}) if is_large else None
+                if smaller and takes(smaller):
+                    case = smaller
+        return case
+
     def settle(self) -> None:
         dtype = "fp32" if "fp32" in self.dtypes else (self.given.dtype, *self.dtypes)[-1]
         case = self.given.but(dtype=dtype, repeat=False, memory="poison", autotune=False)
@@ -96,12 +108,10 @@ class ExampleLab(Lab):
         most_elements = (
             0 if self.profile_of(self.given).longest_span > OFFSET_LIMIT and case.elements <= SMALL else SMALL
         )
-        for most in (256, 64, 16, 4) if self.varies("sizes") else ():
-            for name in sorted(self.space.sizes, key=lambda name: name in self.space.innermost):
-                is_large = case.elements > most_elements and self.sizes(case)[name] > most
-                smaller = self.variant(case, {name: most}) if is_large else None
-                if smaller and (smaller.elements > MOST_ELEMENTS or self._runs(smaller)):
-                    case = smaller
+        if self.varies("sizes"):  # on a GPU, each step that is run is a kernel to build
+            small = self._cut_down(case, most_elements, lambda step: True)
+            is_taken = small == case or self._is_taken(small)
+            case = small if is_taken else self._cut_down(case, most_elements, self._is_taken)
         is_new = case.input != self.given.input or plain.ran
         self.base = case if is_new and self.one(case).ran else self.given
 

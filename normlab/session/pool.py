@@ -40,6 +40,8 @@ class Pool:
         self.most_workers = MOST_WORKERS
 
     def close(self) -> None:
+        for worker in self._workers:  # a GPU takes a while to release each one
+            worker.kill()
         for worker in self._workers:
             worker.stop()
         if self._folder:

@@ -74,9 +74,13 @@ def worker_environment(folder: Path, inherit_path: bool) -> dict[str, str]:
     return environment
 
 
-def _stop(process: subprocess.Popen[bytes], if_killed: IfKilled) -> None:
+def _kill(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)  # with whatever the target started
+
+
+def _stop(process: subprocess.Popen[bytes], if_killed: IfKilled) -> None:
+    _kill(process)
     if_killed.dismiss()
     process.wait()
     if process.stdout:
@@ -106,6 +110,11 @@ class Worker:
         self.job: Job[Any] | None = None  # what it is working on
         if_killed = IfKilled("kill", "-s", "KILL", "--", f"-{self._process.pid}")
         self.stop = weakref.finalize(self, _stop, self._process, if_killed)
+
+    def kill(self) -> None:
+        """Unlike `stop`, it does not wait."""
+        if self.stop.alive:
+            _kill(self._process)
 
     @property
     def alive(self) -> bool:

@@ -12,7 +12,7 @@ from normlab.core.modes import DEFAULT_MODES
 from normlab.core.profile import Layer
 from normlab.core.variety import AXES, Search
 from normlab.engine import kinds
-from normlab.engine.examples import SMALL, ExampleLab
+from normlab.engine.examples import ExampleLab
 from normlab.engine.lab import Lab
 from normlab.engine.norm import convention
 from normlab.engine.norm.kinds import RULES
@@ -25,10 +25,11 @@ from normlab.report.findings import findings, with_allowed
 from normlab.report.progress import progress
 from normlab.report.results import Results
 from normlab.report.script import with_script
+from normlab.session.limits import can_share_device
 from normlab.session.session import DEFAULT_TIMEOUT, shared_session
 from normlab.studies.fidelity import refuse_another_program
 from normlab.studies.judging import environment, on_layer, within_limit
-from normlab.worker.jobs import Describe, ImportTarget, ListExamples, ListLayers
+from normlab.worker.jobs import Describe, ImportTarget, ListExamples, ListLayers, Rehearse
 
 
 def _on_examples(plain: list[Case], reference: str, example: str | None, as_given: bool) -> list[Case]:
@@ -46,8 +47,6 @@ def _on_examples(plain: list[Case], reference: str, example: str | None, as_give
     ]
     usage = chosen[0].usage
     session.prepare(chosen)
-    if chosen[0].elements <= SMALL:
-        session.warm_up(Describe(chosen[0]))  # it runs the reference, and not the target
     if (
         usage.parameter_dtype
         and not usage.autocast
@@ -197,6 +196,8 @@ def check(
         if huge and not session.has_gpu:
             raise UsageError("huge: a case of over 2^31 elements needs a GPU")
         session.prepare(chosen)
+        if chosen[0].reference and "sizes" in variety.axes and can_share_device(chosen[0]):
+            session.warm_up(Rehearse(chosen[0]))
         with progress(None, "probes", unit=" runs") as bar:
             lab, outcome = _searched(chosen, variety, huge, bar.update)
             measurements = lab.run(chosen)

@@ -33,6 +33,7 @@ from normlab.worker.failures import failure
 from normlab.worker.glimpsing import glimpse
 
 KEPT_ELEMENTS = 2**23  # over all the cases whose tensors are kept for a closer look
+REHEARSED_SIZE = 64
 
 
 def _array(tensor: torch.Tensor) -> jobs.Array:
@@ -138,6 +139,12 @@ class Handlers:
     @handle.register
     def _import_target(self, job: jobs.ImportTarget) -> None:
         self.builder.load(job.case.baseline or job.case.target, job.case)  # a baseline must come first
+
+    @handle.register
+    def _rehearse(self, job: jobs.Rehearse) -> None:
+        sizes = self.builder.subject(job.case).variations(job.case).space().sizes
+        smaller = tuple((name, REHEARSED_SIZE) for name, size in sizes.items() if size > REHEARSED_SIZE)
+        self.builder.op(job.case.but(sizes=smaller)).limits()
 
     @handle.register
     def _list_examples(self, job: jobs.ListExamples) -> list[Case]:

@@ -58,6 +58,10 @@ class ImportTarget(CaseJob[None]):
     """So that a later job need not."""
 
 
+class Rehearse(CaseJob[None]):
+    """Judges the reference against itself at small sizes, since a process's first case takes seconds."""
+
+
 class ListExamples(CaseJob[list[Case]]):
     """The case once for each example, with that example's shape and dtype."""
 

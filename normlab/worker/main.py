@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -46,12 +47,15 @@ def serve(descriptor: int, parent: int) -> None:
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
 
+    gc.disable()  # searching the libraries' objects for garbage takes a quarter of their import time
     _wake_the_gpu()
     from normlab.subjects.errors import error_text, raise_if_host
     from normlab.worker import importing
     from normlab.worker.handlers import Handlers
 
     handlers = Handlers()
+    gc.freeze()
+    gc.enable()
     blame.listeners.append(connection.send)
     importing.listeners.append(connection.send)
     sys.path.append(os.getcwd())  # last, so that a user's file cannot shadow a library

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+READ_ON_THE_HOST = 2**18  # elements. On a GPU that workers share, each look at a value waits for its turn
+
 
 def is_index(tensor: torch.Tensor) -> bool:
     return tensor.dtype in (torch.int32, torch.int64)
@@ -92,7 +94,7 @@ def resized(tensor: torch.Tensor, shape: Any, moves: Any, generator: Any) -> tor
     """Noise is drawn again from its own distribution. Anything else is cut or tiled."""
     if tuple(shape) == tensor.shape and not is_index(tensor):
         return tensor
-    given = tensor.detach()
+    given = tensor.detach().cpu() if tensor.numel() <= READ_ON_THE_HOST else tensor.detach()
     new = given.float() if given.is_floating_point() and given.element_size() == 1 else given
     for dimension, size in enumerate(shape):
         places, repeats = torch.arange(size), repeats_in(given)(dimension)
@@ -109,9 +111,9 @@ def resized(tensor: torch.Tensor, shape: Any, moves: Any, generator: Any) -> tor
         new = known[at.floor().long()].lerp(known[at.ceil().long()], at.frac())
     restore = row_constraint(given) if given.shape[-1:] != new.shape[-1:] or is_noise(given) else None
     new = restore(new.double()) if restore else new
-    order = sorted(range(given.ndim), key=lambda dimension: -given.stride()[dimension])
-    order = list(range(given.ndim)) if given.is_contiguous() or 0 in given.stride() else order
-    return torch.empty_permuted(shape, order, dtype=given.dtype, device=given.device).copy_(new)
+    order = sorted(range(tensor.ndim), key=lambda dimension: -tensor.stride()[dimension])
+    order = list(range(tensor.ndim)) if tensor.is_contiguous() or 0 in tensor.stride() else order
+    return torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device).copy_(new)
 
 
 def changed(tensor: torch.Tensor, change: str, row: int) -> torch.Tensor:

@@ -33,5 +33,6 @@ def state_of(file: str) -> str:
     if not os.path.isfile(file):
         return ""
     if is_library_file(file):  # there can be thousands
-        return f"{os.stat(file).st_mtime_ns} {os.stat(file).st_size}"
+        status = os.stat(file)
+        return f"{status.st_mtime_ns} {status.st_size}"
     return hashlib.sha256(Path(file).read_bytes()).hexdigest()

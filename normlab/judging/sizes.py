@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from normlab.judging.tensors import as_real
+from normlab.judging.tensors import as_real, at_hand
 
 SAMPLED = 2**16
 APART = 2.0**8  # values that lie this far above the next ones are of another kind
@@ -21,7 +21,7 @@ def sample(tensor: torch.Tensor) -> torch.Tensor:
 
 def ordinary_sizes(tensor: torch.Tensor) -> torch.Tensor:
     """A sample of the nonzero sizes, in order, up to the first wide gap past a hundredth of them."""
-    sizes = sample(tensor).abs()
+    sizes = at_hand(sample(tensor)).abs()
     sizes = sizes[(sizes > 0) & (sizes < torch.inf)].sort().values
     least = len(sizes) // 100
     gaps = (sizes[least + 1 :] > APART * sizes[least:-1]).nonzero()

@@ -8,6 +8,7 @@ from normlab.core.cases import DTYPES
 
 CHUNK_ELEMENTS = 2**22  # bounds the float64 temporaries, whatever the shape
 CACHED_ELEMENTS = 2**16  # on a CPU, temporaries this small are several times quicker
+SMALL_ELEMENTS = 2**15
 _DTYPES = {name: getattr(torch, long) for name, long in DTYPES.items()} | {"fp64": torch.float64}
 
 
@@ -31,6 +32,11 @@ def row_chunks(rows: int, width: int, elements: int = CHUNK_ELEMENTS) -> Iterato
 def chunks_of(grid: torch.Tensor) -> Iterator[slice]:
     elements = CHUNK_ELEMENTS if grid.device.type == "cuda" else CACHED_ELEMENTS
     return row_chunks(len(grid), grid.shape[1], elements)
+
+
+def at_hand(tensor: torch.Tensor) -> torch.Tensor:
+    """A small one on the CPU. On a GPU that workers share, each look at a value waits for its turn."""
+    return tensor.cpu() if tensor.numel() <= SMALL_ELEMENTS else tensor
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Lets one process hold several packages of one name, and reports each file that it runs."""
 
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from importlib.abc import Loader
@@ -91,12 +92,17 @@ def current_code(file: Path) -> CodeType:
     return compile(file.read_bytes(), file, "exec", dont_inherit=True)
 
 
+@functools.cache
+def _releases_folder() -> str:
+    return f"{cache_folder('liger')}/"
+
+
 def _get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-    package, file = name.partition(".")[0], Path(loader.path)
-    if (is_shared(package) and package not in OWN_KERNELS) or file.is_relative_to(cache_folder("liger")):
+    package = name.partition(".")[0]
+    if (is_shared(package) and package not in OWN_KERNELS) or loader.path.startswith(_releases_folder()):
         return _cached_code(loader, name)
     if not is_library_file(loader.path):
-        return current_code(file)
+        return current_code(Path(loader.path))
     _report(loader.path)
     return _cached_code(loader, name)
 

@@ -15,7 +15,7 @@ from normlab.core.profile import Profile
 from normlab.judging import estimate as estimates
 from normlab.judging.estimate import Estimate, Range
 from normlab.judging.exact import unless_rounded
-from normlab.judging.tensors import as_real, coarsest, dtype_name, malformed, same_bits, torch_dtype
+from normlab.judging.tensors import as_real, at_hand, coarsest, dtype_name, malformed, same_bits, torch_dtype
 from normlab.subjects.callables import as_function, signature_of, untried
 from normlab.subjects.example import arguments, state, survey, writing
 from normlab.subjects.example.results import paired, result_parts, result_tensors, unjudged_parts
@@ -172,7 +172,7 @@ class ExampleOp(KernelOp):
         is_state = name.removesuffix(".grad") in self.subject.state and not self.subject.reference_paths
         if self._truth.no_gradients or is_state:
             return None
-        return Estimate(torch.zeros_like(self._like(name), dtype=torch.float64), estimates.Sums())
+        return Estimate(at_hand(torch.zeros_like(self._like(name), dtype=torch.float64)), estimates.Sums())
 
     def needs(self, gradient: str) -> bool:
         estimate = self._estimate(gradient)
@@ -205,7 +205,7 @@ class ExampleOp(KernelOp):
         got = got.to(like.device) if not got.ndim else got  # it may have been a Python number
         if problem := malformed(got, like):
             return Comparison("wrong", problem, reason=Reason.MALFORMED)
-        comparison = self._within(estimate, got, self._precision(name, got), products)
+        comparison = self._within(estimate, at_hand(got), self._precision(name, got), products)
         written, narrowest = self._truth.as_written.get(name), self._truth.narrowest
         if (
             written is not None
@@ -233,7 +233,7 @@ class ExampleOp(KernelOp):
         ]
 
     def truth(self) -> Tensors:
-        return {name: estimate.true for name, estimate in self._truth.estimates.items()}
+        return {name: each.true.to(self._like(name).device) for name, each in self._truth.estimates.items()}
 
     def earlier(self) -> list[KernelOp]:
         usage = Usage(parameter_dtype=self.case.usage.parameter_dtype, no_grad=self.case.usage.no_grad)

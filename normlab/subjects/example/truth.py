@@ -15,7 +15,7 @@ from normlab.judging.estimate import FEW_ELEMENTS, Estimate, Range, Sums
 from normlab.judging.precision import autocasting, computing_in
 from normlab.judging.rounding import AsAKernel, Jitter
 from normlab.judging.sizes import ordinary_size
-from normlab.judging.tensors import as_real, coarsest, dtype_name, same_bits, torch_dtype
+from normlab.judging.tensors import as_real, at_hand, coarsest, dtype_name, same_bits, torch_dtype
 from normlab.subjects.errors import error_text, raise_if_host
 from normlab.subjects.example import survey
 from normlab.subjects.op import Tensors
@@ -235,7 +235,8 @@ class Truth:
         survey.refuse_too_large(self.bytes_needed, self._device)
         self.as_written = written = written | self.likes
         self.estimates: dict[str, Estimate | Range] = {}
-        for name, tensor in self._true_results().items():
+        for name, result in self._true_results().items():
+            tensor = at_hand(result)
             if dtype_name(tensor.dtype) not in (None, "fp64"):
                 raise UsageError(
                     f"the reference gives {name} in {tensor.dtype} even from float64; use plain torch"
@@ -264,7 +265,7 @@ class Truth:
     def _beside_estimates(self, results: Tensors) -> Iterator[tuple[Estimate | Range, torch.Tensor]]:
         for name, estimate in self.estimates.items():
             if name in results and results[name].shape == estimate.true.shape:
-                yield estimate, results[name]
+                yield estimate, at_hand(results[name])
 
     def _as_a_kernel(self, seed: int | None) -> Tensors:
         """A 16-bit kernel also saves its large tensors for backward in 16 bits."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-READ_ON_THE_HOST = 2**18  # elements. On a GPU that workers share, each look at a value waits for its turn
+from normlab.judging.tensors import at_hand
 
 
 def is_index(tensor: torch.Tensor) -> bool:
@@ -94,7 +94,7 @@ def resized(tensor: torch.Tensor, shape: Any, moves: Any, generator: Any) -> tor
     """Noise is drawn again from its own distribution. Anything else is cut or tiled."""
     if tuple(shape) == tensor.shape and not is_index(tensor):
         return tensor
-    given = tensor.detach().cpu() if tensor.numel() <= READ_ON_THE_HOST else tensor.detach()
+    given = at_hand(tensor.detach())
     new = given.float() if given.is_floating_point() and given.element_size() == 1 else given
     for dimension, size in enumerate(shape):
         places, repeats = torch.arange(size), repeats_in(given)(dimension)

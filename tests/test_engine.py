@@ -29,6 +29,7 @@ class StandIn:
 
     def __init__(self, excess, takes, space):
         self.excess, self.takes, self.space, self.ran = excess, takes, space, {}
+        self.expected = []
 
     def remembered(self, job):
         if isinstance(job, Describe | Explore):
@@ -54,6 +55,9 @@ class StandIn:
         }
         configs = (("kernel", 4, f"number {case.usage.config}"),)
         return Measurement(case, rows, Evidence(blocks=(32,), configs=configs, graphs=case.mode != "eager"))
+
+    def expect(self, cases):
+        self.expected += cases
 
     def measure_all(self, cases, *options):
         return [self.ran.setdefault(case, self.measure(case)) for case in cases]
@@ -217,3 +221,9 @@ def test_a_large_example_runs_only_as_it_was_asked_for_and_effort_adds_cases():
     ]
     assert {case for case in labs[0].session.ran if case.elements > 2**20} == set(labs[0].requested)
     assert len(labs[1].probes) > len(labs[0].probes) + 80
+
+
+def test_what_is_started_early_is_then_probed():
+    lab, _ = checked(lambda case: 0)
+    assert lab.session.expected and set(lab.session.expected) <= lab.probes.keys()
+    assert not checked(lambda case: 100)[0].session.expected  # each would only fail again

@@ -1,6 +1,6 @@
 """The paths through a kernel that no traced case took, and the sizes that may take them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from normlab.core.cases import Case
 from normlab.core.tracing import Event, What
@@ -53,14 +53,27 @@ def _extremes(lab: Lab) -> Iterator[Case]:
         )  # noqa: B023
 
 
-def exercise(lab: Lab) -> None:
+def _needs_more_traces(lab: Lab) -> bool:
     """A branch on a constant alone, such as a flag, is not worth a trace for each size."""
+    return any(not event.fact("is_constant") or event.fact("numbers") for event in unexercised(lab))
+
+
+def _traced(cases: Iterable[Case]) -> list[Case]:
+    return [case.but(bounds_checked=True) for case in dict.fromkeys(cases)]
+
+
+def start_early(lab: Lab) -> None:
+    """A trace takes seconds, in which other probes can run."""
+    if _needs_more_traces(lab):
+        lab.session.expect(_traced(_extremes(lab))[:AT_ONCE])
+
+
+def exercise(lab: Lab) -> None:
     if not lab.varies("sizes") or not unexercised(lab):
         return
     chosen = [case for case in _at_constants(lab) if case and case.elements <= 2**20][: 3 * MOST_TRACED]
     lab.probe(chosen)
-    candidates = dict.fromkeys([*_extremes(lab), *(case for case in chosen if case.rows <= MOST_ROWS)])
-    traced = [case.but(bounds_checked=True) for case in candidates]
+    traced = _traced([*_extremes(lab), *(case for case in chosen if case.rows <= MOST_ROWS)])
     for first in range(0, MOST_TRACED, AT_ONCE):
-        if any(not event.fact("is_constant") or event.fact("numbers") for event in unexercised(lab)):
+        if _needs_more_traces(lab):
             lab.probe(traced[first : first + AT_ONCE])

@@ -5,13 +5,14 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from normlab.core.cases import PLAIN_ATTENTION, Case
 from normlab.core.errors import JobFailed, NotApplicable, unknown
 from normlab.core.measurement import CURED_BY, Comparison, Measurement
 from normlab.core.variety import MASKED, Space
-from normlab.engine import ties
+from normlab.engine import coverage, ties
 from normlab.engine.axes import each_config
 from normlab.engine.kinds import OFFSET_LIMIT
 from normlab.engine.lab import Lab
@@ -126,10 +127,18 @@ class ExampleLab(Lab):
             size for size in sizes if size > 0 and base.elements * size <= 8 * own * max(SMALL, base.elements)
         ]
 
-    def _one_size_at_a_time(self) -> Iterator[Case | None]:
-        blocks = self.one(self.base).evidence.blocks[-3:]
-        for name in self.space.sizes:
-            yield from (self._near(self.base, name, size) for size in self._sizes_for(name, blocks))
+    @cached_property
+    def first_inputs(self) -> list[Case]:
+        """One size at a time."""
+        plain = self.one(self.base)
+        if not self.varies("sizes") or not plain.is_right or self.base.elements > MOST_ELEMENTS:
+            return []
+        found = (
+            self._near(self.base, name, size)
+            for name in self.space.sizes
+            for size in self._sizes_for(name, plain.evidence.blocks[-3:])
+        )
+        return list(filter(None, found))
 
     def _with_first(self, case: Case, choices: dict[str, list[int]]) -> Case:
         for name, sizes in choices.items():
@@ -230,8 +239,9 @@ class ExampleLab(Lab):
         if not starts or self.base.elements > MOST_ELEMENTS:
             return
         if self.varies("sizes"):
-            least = self._least(self._passing(self._one_size_at_a_time()))
+            least = self._least(self._passing(self.first_inputs))
             widest = sorted(self._passing(self._one_long_size(least)), key=lambda case: case.width)
+            coverage.start_early(self)
             self.probe(self._long_sums(least, widest))
             starts += [case for case in widest if case.width <= SMALL][-1:]
             starts += [

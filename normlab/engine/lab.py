@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 from normlab.core.cases import Case
@@ -112,6 +113,11 @@ class Lab(ABC):
     @abstractmethod
     def ragged(self, base: Case) -> list[Case]:
         """Where an access is most likely to run past a tensor's end."""
+
+    @cached_property
+    def first_inputs(self) -> list[Case]:
+        """Those of `try_inputs` that wait for no other probe."""
+        return []
 
     def preceded(self, base: Case) -> list[Case]:
         """Those for which the op can make earlier calls of other sizes."""

@@ -47,6 +47,7 @@ def generate(lab: Lab) -> None:
     asked = compiled.pairs_of(lab.one, lab.run(lab.requested))
     if not lab.one(lab.base).ran or not lab.profile.has_room_for_probes:
         return
+    lab.session.expect(lab.first_inputs)
     lab.probe(generating.one_change_at_a_time(lab) + generating.with_bounds_checked(lab))
     lab.try_inputs()
     coverage.exercise(lab)

@@ -35,6 +35,9 @@ class Pool:
         self._folder: ScratchFolder | None = None
         self._workers: list[Worker] = []
         self._errands: dict[Worker, tuple[Job[Any], float]] = {}
+        self._expected: dict[Job[Any], float] = {}  # and not yet started
+        self._early: set[Worker] = set()  # at work on an expected job
+        self._done_early: dict[Job[Any], tuple[Reply, str]] = {}
         self.files = LoadedFiles()
         self.liger_folders: dict[str, str | None] = {}
         self.most_workers = MOST_WORKERS
@@ -47,6 +50,7 @@ class Pool:
         if self._folder:
             self._folder.cleanup()
         self._workers, self._errands, self._folder = [], {}, None
+        self._expected, self._early, self._done_early = {}, set(), {}
 
     def _start_worker(self) -> None:
         self._folder = self._folder or ScratchFolder()
@@ -67,6 +71,18 @@ class Pool:
         """Each worker but the first does it once it is free. What comes of it is ignored."""
         self._errands = dict.fromkeys(self._workers[1:], (job, seconds))
 
+    def expect(self, jobs: dict[Job[Any], float]) -> None:
+        """All workers but the first do them while they would be idle, so that `run` finds them done."""
+        started = {*self._done_early, *(worker.job for worker in self._early)}
+        self._expected = {job: seconds for job, seconds in jobs.items() if job not in started}
+
+    def _start_expected(self) -> None:
+        for worker in self._workers[1 : self.most_workers]:
+            job = next(iter(self._expected), None)
+            if job and worker.job is None and worker.suits(job):
+                worker.send(job, self.liger_folders, self._expected.pop(job))
+                self._early.add(worker)
+
     def _has_room_on_disk(self) -> None:
         """A full disk breaks a compile in many ways, and not all of them say so."""
         assert self._folder is not None
@@ -81,9 +97,13 @@ class Pool:
 
     def run(self, jobs: dict[Job[Any], float], together: bool) -> Iterator[tuple[Job[Any], Reply, str]]:
         """Each job, as it ends, with its reply and what it printed. The values are time limits in seconds."""
-        waiting, running = deque(jobs), set[Worker]()
-        busy_since = None
+        running = {worker for worker in self._early if worker.job in jobs}
+        self._early -= running
+        self._expected = {job: seconds for job, seconds in self._expected.items() if job not in jobs}
+        started = {*self._done_early, *(worker.job for worker in running)}
+        waiting, busy_since = deque(job for job in jobs if job not in started), None
         try:
+            yield from ((job, *self._done_early.pop(job)) for job in jobs if job in self._done_early)
             while waiting or running:
                 is_slow = (
                     together and busy_since is not None and time.monotonic() > busy_since + PATIENCE_SECONDS
@@ -101,6 +121,7 @@ class Pool:
                         worker.send(job, self.liger_folders, jobs[job])
                         running.add(worker)
                         busy_since = busy_since or time.monotonic()
+                self._start_expected()
                 busy = [worker for worker in self._workers if worker.job]
                 wait([handle for worker in busy for handle in worker.handles], timeout=0.5)
                 for worker in busy:
@@ -111,9 +132,15 @@ class Pool:
                         running.remove(worker)
                         self._has_room_on_disk()
                         yield asked, reply, worker.printed
+                    elif worker in self._early:
+                        self._early.remove(worker)
+                        self._has_room_on_disk()
+                        self._done_early[asked] = reply, worker.printed
                     elif reply.error and isinstance(asked, Environment):
                         raise HostError(f"the worker cannot start: {reply.error}")
-        finally:  # after Ctrl-C or an error, these are still busy
-            for worker in running:
+        except BaseException:  # after Ctrl-C or an error, these are still busy
+            for worker in running | self._early:
                 worker.stop()
                 worker.job = None
+            self._expected, self._early = {}, set()
+            raise

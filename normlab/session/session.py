@@ -170,6 +170,11 @@ class Session:
                 elif isinstance(job, CaseJob) and not reply.error:
                     self._answers[job] = reply.answer
 
+    def expect(self, cases: Iterable[Case]) -> None:
+        """Idle workers start on them, and it does not wait."""
+        jobs = map(self.measure_job, filter(limits.can_share_device, cases))
+        self._pool.expect({job: self._seconds_for(job) for job in jobs if job not in self._answers})
+
     def measure_job(self, case: Case) -> Measure:
         twin = _plain_twin(case)
         return Measure(case, _habits(self.measure(twin)) if twin else None)

@@ -56,8 +56,8 @@ class StandIn:
         configs = (("kernel", 4, f"number {case.usage.config}"),)
         return Measurement(case, rows, Evidence(blocks=(32,), configs=configs, graphs=case.mode != "eager"))
 
-    def expect(self, cases):
-        self.expected += cases
+    def expect(self, case, usual):
+        self.expected += [case] * (case not in self.ran)
 
     def measure_all(self, cases, *options):
         return [self.ran.setdefault(case, self.measure(case)) for case in cases]
@@ -225,5 +225,11 @@ def test_a_large_example_runs_only_as_it_was_asked_for_and_effort_adds_cases():
 
 def test_what_is_started_early_is_then_probed():
     lab, _ = checked(lambda case: 0)
-    assert lab.session.expected and set(lab.session.expected) <= lab.probes.keys()
-    assert not checked(lambda case: 100)[0].session.expected  # each would only fail again
+    assert len(lab.session.expected) > 40 and set(lab.session.expected) <= lab.session.ran.keys()
+
+
+def test_the_steps_of_shrinking_are_started_early_where_the_sizes_do_not_matter():
+    lab, (found,) = checked(lambda case: 100 * (case.input.layout == "x transposed" and min(case.shape) > 1))
+    steps = {case for case in lab.controls if case.input.layout and case.input.sizes}
+    assert found.case.shape == (2, 2) and found.case in steps
+    assert {case for case in steps if not case.usage.bounds_checked} <= set(lab.session.expected)

@@ -65,7 +65,7 @@ def _traced(cases: Iterable[Case]) -> list[Case]:
 def start_early(lab: Lab) -> None:
     """A trace takes seconds, in which other probes can run."""
     if _needs_more_traces(lab):
-        lab.session.expect(_traced(_extremes(lab))[:AT_ONCE])
+        lab.expect(_traced(_extremes(lab))[:AT_ONCE])
 
 
 def exercise(lab: Lab) -> None:

@@ -5,7 +5,6 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from normlab.core.cases import PLAIN_ATTENTION, Case
@@ -127,18 +126,17 @@ class ExampleLab(Lab):
             size for size in sizes if size > 0 and base.elements * size <= 8 * own * max(SMALL, base.elements)
         ]
 
-    @cached_property
-    def first_inputs(self) -> list[Case]:
-        """One size at a time."""
-        plain = self.one(self.base)
-        if not self.varies("sizes") or not plain.is_right or self.base.elements > MOST_ELEMENTS:
-            return []
-        found = (
-            self._near(self.base, name, size)
-            for name in self.space.sizes
-            for size in self._sizes_for(name, plain.evidence.blocks[-3:])
-        )
-        return list(filter(None, found))
+    def _one_size_at_a_time(self) -> Iterator[Case | None]:
+        for name in self.space.sizes:
+            for size in self._sizes_for(name, self.one(self.base).evidence.blocks[-3:]):
+                yield self._near(self.base, name, size)
+
+    def likely_inputs(self) -> Iterator[Case | None]:
+        if self.varies("sizes") and self.one(self.base).is_right and self.base.elements <= MOST_ELEMENTS:
+            least = self._with_first(self.base, {name: [2] for name in self.space.sizes})
+            yield from (self._with_first(least, each) for each in reversed(self._long_sizes()))
+            yield least
+            yield from self._one_size_at_a_time()
 
     def _with_first(self, case: Case, choices: dict[str, list[int]]) -> Case:
         for name, sizes in choices.items():
@@ -173,16 +171,18 @@ class ExampleLab(Lab):
         }
         return self._with_sizes(self.base, short)
 
-    def _one_long_size(self, least: Case) -> list[Case]:
-        choices = [
+    def _long_sizes(self) -> list[dict[str, list[int]]]:
+        return [
             {name: [size, -(-size // 64) * 64]}
             for name in self.space.sizes
             for size in (
                 LONG_ROWS if name in self.space.innermost and not self.space.has_products else (MANY_ROWS,)
             )
         ]
-        self.run(self._with_first(least, each) for each in choices)  # side by side
-        return [self._with_sizes(least, each) for each in choices]
+
+    def _one_long_size(self, least: Case) -> list[Case]:
+        self.run(self._with_first(least, each) for each in self._long_sizes())  # side by side
+        return [self._with_sizes(least, each) for each in self._long_sizes()]
 
     def _sums_over(self, name: str, least: Case, longer: Case) -> bool:
         """In a kernel's loop. A block that grew with the size is none, and would be slow to build."""
@@ -239,7 +239,7 @@ class ExampleLab(Lab):
         if not starts or self.base.elements > MOST_ELEMENTS:
             return
         if self.varies("sizes"):
-            least = self._least(self._passing(self.first_inputs))
+            least = self._least(self._passing(self._one_size_at_a_time()))
             widest = sorted(self._passing(self._one_long_size(least)), key=lambda case: case.width)
             coverage.start_early(self)
             self.probe(self._long_sums(least, widest))
@@ -252,9 +252,8 @@ class ExampleLab(Lab):
         if self.varies("configs"):
             self.probe(case for start in starts[1:] for case in each_config(self, start))
         if self.varies("values"):
-            self.probe(
-                self._other_values(list(dict.fromkeys(starts + self._passing(self.bases))), widest[-1:])
-            )
+            starts = list(dict.fromkeys(starts + self._passing(self.bases)))
+            self.probe(self.expect(self._other_values(starts, widest[-1:])))
         self.probe(self._at_random())
 
     def _is_torchs_own(self, failure: Measurement) -> bool:

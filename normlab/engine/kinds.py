@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from normlab.core.cases import AFTER_OTHER_SIZES, SIXTEEN_BITS, Recipe
+from normlab.core.cases import AFTER_OTHER_SIZES, SIXTEEN_BITS, Case, Recipe
 from normlab.core.measurement import Measurement, Reason
 from normlab.core.tracing import Event, What
 from normlab.engine import compiled
@@ -48,10 +48,15 @@ def _wrapped_offset(lab: Lab, shrunk: Shrunk) -> Clue | None:
     return Clue("index-overflow", "wraps", {}, events[0].place.location, events)
 
 
+def traced_twin(case: Case) -> Case | None:
+    """Unless the case is traced itself, or can't be."""
+    is_small = case.elements <= MOST_CHECKED_ELEMENTS and case.mode == "eager"
+    return case.but(bounds_checked=True, repeat=False) if is_small and not case.usage.bounds_checked else None
+
+
 def _checked(lab: Lab, shrunk: Shrunk) -> Measurement:
-    is_small = shrunk.case.elements <= MOST_CHECKED_ELEMENTS and shrunk.case.mode == "eager"
-    is_new = is_small and not shrunk.case.usage.bounds_checked
-    return lab.one(shrunk.case.but(bounds_checked=True, repeat=False)) if is_new else shrunk.failure
+    traced = traced_twin(shrunk.case)
+    return lab.one(traced) if traced else shrunk.failure
 
 
 def _stray(lab: Lab, shrunk: Shrunk) -> Clue | None:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
 from typing import Any
 
 from normlab.core.cases import Case
@@ -49,6 +48,14 @@ class Lab(ABC):
         """Always in the same worker."""
         self.controls[case] = self.session.measure_all([case], False, self._on_run)[0]
         return self.controls[case]
+
+    def expect(self, cases: Iterable[Case | None]) -> list[Case]:
+        """A guess at the next runs, for idle workers. On a GPU, a new size is often a kernel to build."""
+        expected = []
+        for case in filter(None, cases):  # each can start while the next is made
+            self.session.expect(case, self.one(self.base))
+            expected.append(case)
+        return expected
 
     def probe(self, cases: Iterable[Case | None]) -> list[Measurement]:
         """Runs generated cases, whose failures then count."""
@@ -114,9 +121,8 @@ class Lab(ABC):
     def ragged(self, base: Case) -> list[Case]:
         """Where an access is most likely to run past a tensor's end."""
 
-    @cached_property
-    def first_inputs(self) -> list[Case]:
-        """Those of `try_inputs` that wait for no other probe."""
+    def likely_inputs(self) -> Iterable[Case | None]:
+        """Those that `try_inputs` will start with if the target passes them, the slowest first."""
         return []
 
     def preceded(self, base: Case) -> list[Case]:

@@ -10,15 +10,16 @@ from normlab.core.measurement import Measurement, Reason, Role
 from normlab.core.tracing import Event, What
 from normlab.engine import compiled, coverage, generating
 from normlab.engine.axes import BY_NAME
-from normlab.engine.kinds import UNEXPLAINED, Clue, Rule
+from normlab.engine.kinds import UNEXPLAINED, Clue, Rule, traced_twin
 from normlab.engine.lab import Lab
-from normlab.engine.shrinking import Shrunk, is_costly, isolate, minimise
+from normlab.engine.shrinking import Shrunk, is_costly, isolate, likely_steps, minimise
 from normlab.engine.symptoms import Sign, Symptom, symptoms
 from normlab.worker.jobs import Locate
 
 TRACING_SECONDS = 8.0  # of processor time. Where there are several faults, each gets half
 MOST_TRACED_ELEMENTS = 2**18
 TELLING_ELEMENTS = 24  # in fewer, too many changes to a term would fit the error
+MOST_FORESEEN = 3  # failures
 _VAGUE = ("special-case", "unexplained")
 _CONCLUSIVE = (What.STRAY, What.RACE, What.UNLOADED, What.UNSTORED)
 # The kinds that undoing an event shows, where nothing sharper was known.
@@ -43,13 +44,24 @@ class Outcome:
     doubted: list[Measurement] = field(default_factory=list)  # generated cases that failed, and prove nothing
 
 
+def _expect_shrinking(lab: Lab) -> None:
+    """It goes step by step, which leaves workers idle. Where the sizes don't matter, its steps are known."""
+    at_usual_sizes = [each for case, each in lab.probes.items() if case.shape == lab.base.shape]
+    for failure, _ in _failures(lab, at_usual_sizes)[:MOST_FORESEEN]:
+        steps = list(likely_steps(lab, failure))
+        grown = [lab.variant(case, _telling_sizes(lab, case, failure.case)) for case in steps[-1:]]
+        lab.expect([traced_twin(failure.case), *steps, *grown])
+
+
 def generate(lab: Lab) -> None:
     asked = compiled.pairs_of(lab.one, lab.run(lab.requested))
     if not lab.one(lab.base).ran or not lab.profile.has_room_for_probes:
         return
-    lab.session.expect(lab.first_inputs)
+    lab.expect(lab.likely_inputs())
     lab.probe(generating.one_change_at_a_time(lab) + generating.with_bounds_checked(lab))
     lab.try_inputs()
+    lab.expect(generating.pairs(lab))
+    _expect_shrinking(lab)
     coverage.exercise(lab)
     lab.probe(generating.pairs(lab))
     lab.probe(generating.when_compiled(lab, asked))
@@ -208,13 +220,19 @@ def _made_small(lab: Lab, rules: tuple[Rule, ...], fault: Fault) -> Fault:
     return replace(fault, clue=clue, shrunk=small)
 
 
+def _telling_sizes(lab: Lab, case: Case, first_seen: Case) -> dict[str, int]:
+    sizes, usual = lab.sizes(case), lab.sizes(first_seen)
+    grown = {name: max(size, min(usual.get(name, size), 2)) for name, size in sizes.items()}
+    return grown | {
+        name: max(size, min(usual.get(name, size), 16)) for name, size in list(sizes.items())[-1:]
+    }
+
+
 def _to_trace(lab: Lab, fault: Fault) -> tuple[Case, Case | None]:
     """The smallest failing case with its passing one, grown a little if it says too little."""
     shrunk = fault.shrunk
-    sizes, usual = lab.sizes(shrunk.case), lab.sizes(fault.seen_in[0].case)
     if shrunk.case.elements < TELLING_ELEMENTS and lab.varies("sizes") and not shrunk.edge:
-        grown = {name: max(size, min(usual.get(name, size), 2)) for name, size in sizes.items()}
-        grown |= {name: max(size, min(usual.get(name, size), 16)) for name, size in list(sizes.items())[-1:]}
+        grown = _telling_sizes(lab, shrunk.case, fault.seen_in[0].case)
         case = lab.variant(shrunk.case, grown)
         if case and shrunk.symptom.left_in(lab.one(case)):
             passing = shrunk.passing and lab.variant(shrunk.passing, grown)

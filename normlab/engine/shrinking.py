@@ -12,6 +12,7 @@ from normlab.engine.symptoms import Sign, Symptom
 
 MOST_TRIES = 40
 MOST_NEIGHBOURS = 16
+TRIES_AT_ONCE = 6
 MOST_ELEMENTS = 2**23  # of a case that is tried on the way down
 
 
@@ -66,6 +67,14 @@ def _smaller(lab: Lab, case: Case) -> Iterator[Case | None]:
         yield from (
             lab.variant(case, {name: each}) for each in sizes if lab.least_size.get(name, 1) <= each < size
         )
+
+
+def _side_by_side(lab: Lab, tries: Iterator[Case | None]) -> Iterator[Case | None]:
+    """Two tries are mostly enough. Where they are not, idle workers start on the next few."""
+    yield from itertools.islice(tries, 2)
+    while group := list(itertools.islice(tries, TRIES_AT_ONCE)):
+        lab.expect(group)
+        yield from group
 
 
 def _neighbours(lab: Lab, case: Case) -> Iterator[tuple[str, Case]]:
@@ -133,10 +142,25 @@ def with_control(lab: Lab, shrunk: Shrunk) -> Shrunk:
     return replace(shrunk, passing=passing if is_right else None)
 
 
+def _is_resized(lab: Lab, failure: Measurement) -> bool:
+    return not is_costly(failure) and lab.varies("sizes") and lab.one(lab.base).ran
+
+
+def likely_steps(lab: Lab, failure: Measurement) -> Iterator[Case]:
+    """Those of `minimise`, if each size goes down to 2, or else each to 1. Most faults allow that."""
+    for least in (2, 1) if _is_resized(lab, failure) else ():
+        case = failure.case
+        for name, size in lab.sizes(case).items():
+            sizes = [each for each in (2, 1) if lab.least_size.get(name, 1) <= each < size]
+            steps = {each: lab.variant(case, {name: each}) for each in sizes}
+            yield from filter(None, steps.values())
+            case = steps.get(least) or case
+
+
 def minimise(lab: Lab, shrunk: Shrunk, is_of_its_kind: Callable[[Shrunk], bool]) -> Shrunk:
     """At its smallest sizes, and beside its nearest passing case."""
     case, tried = shrunk.case, set[Case]()
-    if is_costly(shrunk.failure) or not lab.varies("sizes") or not lab.one(lab.base).ran:
+    if not _is_resized(lab, shrunk.failure):
         return with_control(lab, shrunk)
 
     def shows(candidate: Case) -> bool:
@@ -148,7 +172,7 @@ def minimise(lab: Lab, shrunk: Shrunk, is_of_its_kind: Callable[[Shrunk], bool])
         tried.add(candidate)
         return shows(candidate)
 
-    while smaller := next(filter(is_still_failing, _smaller(lab, case)), None):
+    while smaller := next(filter(is_still_failing, _side_by_side(lab, _smaller(lab, case))), None):
         case = smaller
     for name in lab.sizes(case) if "sizes" in shrunk.needs or not shrunk.needs else ():
         case = _at_threshold(lab, case, name, shows)

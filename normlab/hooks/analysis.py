@@ -17,7 +17,6 @@ from unittest.mock import patch
 from torch._guards import CompileContext
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor.ir import TensorBox, UserDefinedTritonKernel
-from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 from torch.fx import Graph
 from torch.fx.experimental import proxy_tensor
@@ -213,6 +212,8 @@ def _watching_analyses(analyses: Analyses) -> Iterator[None]:
 @contextmanager
 def watching(fallback: str | None) -> Iterator[Analyses]:
     """`fallback` is "old" or "new" for a replay, or None for torch as installed."""
+    from torch._inductor.scheduler import Scheduler  # slow to import, and an eager check has no use for it
+
     analyses = Analyses()
     trace, eliminate = proxy_tensor.dispatch_trace, Scheduler.dead_node_elimination
     reset_table = triton_kernel_wrap.KernelSideTable.reset_table

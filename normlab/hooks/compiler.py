@@ -18,8 +18,6 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import _import_module
 from torch._dynamo.utils import counters
 from torch._inductor.codecache import PyCodeCache
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen
-from torch._inductor.graph import GraphLowering
 from triton.compiler.errors import CompilationError
 
 from normlab.core.modes import MODES
@@ -139,6 +137,10 @@ def compiling(
     if settings.options is None:
         yield function, Compilation()
         return
+    # These take a second to import, which an eager check is spared.
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+    from torch._inductor.graph import GraphLowering
+
     _reset_dynamo()
     PyCodeCache.cache_clear()  # a program that was loaded without the poison would never get it
     counters.clear()

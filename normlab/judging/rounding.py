@@ -74,26 +74,33 @@ def _fits(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 class Jitter(TorchDispatchMode):
     """For a run in float64: each step that rounds has its operands and its result moved a little.
 
-    A whole number that `narrowest` holds is not moved. `rounds` remembers, over runs, which steps round.
+    A whole number that `narrowest` holds is not moved. `known` remembers, over runs, which steps round
+    and which of their operands hold counts. On a GPU that workers share, each such question waits its turn.
     """
 
-    def __init__(self, seed: int, sign: int, narrowest: torch.dtype, rounds: dict[Any, bool]) -> None:
+    def __init__(self, seed: int, sign: int, narrowest: torch.dtype, known: dict[Any, bool]) -> None:
         super().__init__()
         self._offsets, self._size = random.Random(seed), sign * JITTER
-        self._narrowest, self._rounds, self._steps = narrowest, rounds, 0
+        self._narrowest, self._known, self._steps = narrowest, known, 0
 
-    def _moved(self, op: Any, tensor: torch.Tensor) -> torch.Tensor:
+    def _counts_among(self, op: Any, operands: list[torch.Tensor]) -> set[int]:
+        """Their ids."""
+        keys = {(self._steps, op, place): each for place, each in enumerate(operands) if _is_wide(each)}
+        self._known |= {key: _holds_counts(each) for key, each in keys.items() if key not in self._known}
+        return {id(each) for key, each in keys.items() if self._known[key]}
+
+    def _moved(self, op: Any, counts: set[int], tensor: torch.Tensor) -> torch.Tensor:
         """A softmax's share of 1 is no count. Left as it is, it would hide the terms that cancel by it."""
         takes_counts = op.overloadpacket.__name__ != _SOFTMAX_BACKWARD
-        if not _is_wide(tensor) or not tensor.numel() or (takes_counts and _holds_counts(tensor)):
+        if not _is_wide(tensor) or not tensor.numel() or (takes_counts and id(tensor) in counts):
             is_written = op._schema.is_mutable or tensor.ndim == 1  # as running statistics are
             return tensor.clone() if is_written else tensor
         return _scaled(tensor, self._size, self._offsets)
 
-    def _is_exact(self, result: torch.Tensor, args: Any) -> torch.Tensor:
+    def _is_exact(self, result: torch.Tensor, is_of_counts: bool) -> torch.Tensor:
         """Measured values that give exactly 63.5, or cancel to 0, need not do so in another order."""
         fits = _fits(result, self._narrowest)
-        if result.is_complex() or all(map(_holds_counts, filter(_is_wide, tensors_in(args)))):
+        if result.is_complex() or is_of_counts:
             return fits
         return fits.logical_and_(result == result.round()).logical_and_(result != 0)
 
@@ -129,23 +136,25 @@ class Jitter(TorchDispatchMode):
             return op(
                 *args[:first], *(each.clamp(max=1) for each in args[first : first + 2]), *args[first + 2 :]
             )
-        if step not in self._rounds:
+        if step not in self._known:
             computes = (
                 not op.is_view
                 and "empty" not in name
                 and any("Tensor" in str(each.type) for each in op._schema.returns)
             )
-            self._rounds[step] = (
+            self._known[step] = (
                 computes and any(map(_is_wide, tensors_in(args))) and self._does_round(op, args, kwargs)
             )
-        if not self._rounds[step]:
+        if not self._known[step]:
             return op(*args, **kwargs)
-        noisy = _on_changed(functools.partial(self._moved, op), op, args, kwargs)
+        counts = self._counts_among(op, tensors_in([args, list(kwargs.values())]))
+        is_of_counts = all(id(each) in counts for each in filter(_is_wide, tensors_in(args)))
+        noisy = _on_changed(functools.partial(self._moved, op, counts), op, args, kwargs)
         result = op(*args, **kwargs)
         for own, other in zip(tensors_in(result), tensors_in(noisy), strict=True):
             if _is_wide(own) and own.shape == other.shape:
                 # The terms of a sum can round although their total would not.
-                stays = self._is_exact(own if torch.Tag.pointwise in op.tags else other, args)
+                stays = self._is_exact(own if torch.Tag.pointwise in op.tags else other, is_of_counts)
                 moved = _scaled(other, self._size, self._offsets)
                 torch.where(stays | (moved != moved), own, moved, out=moved)
                 own.copy_(moved)

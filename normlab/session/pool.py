@@ -4,7 +4,7 @@ import os
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,12 @@ def cores() -> int:
 
 def worker_limit(most: int) -> int:
     return int(os.environ.get(WORKERS_VARIABLE) or min(most, cores()))
+
+
+def _abandon(workers: Iterable[Worker]) -> None:
+    for worker in workers:
+        worker.stop()
+        worker.job = None
 
 
 class Pool:
@@ -71,10 +77,21 @@ class Pool:
         """Each worker but the first does it once it is free. What comes of it is ignored."""
         self._errands = dict.fromkeys(self._workers[1:], (job, seconds))
 
-    def expect(self, jobs: dict[Job[Any], float]) -> None:
-        """All workers but the first do them while they would be idle, so that `run` finds them done."""
-        started = {*self._done_early, *(worker.job for worker in self._early)}
-        self._expected = {job: seconds for job, seconds in jobs.items() if job not in started}
+    def expect(self, job: Job[Any], seconds: float) -> None:
+        """Any worker but the first does it when it would be idle, so that `run` finds it done."""
+        if job not in self._done_early and all(worker.job != job for worker in self._early):
+            self._expected[job] = seconds
+
+    def expect_no_more(self) -> None:
+        """A job that was never asked for may hang, and nothing would then end it."""
+        early, deadline = self._early, time.monotonic() + PATIENCE_SECONDS
+        self._expected, self._early, self._done_early = {}, set(), {}
+        try:
+            for worker in early:
+                while not worker.poll() and time.monotonic() < deadline:
+                    wait(worker.handles, timeout=0.1)
+        finally:
+            _abandon(worker for worker in early if worker.job)
 
     def _start_expected(self) -> None:
         for worker in self._workers[1 : self.most_workers]:
@@ -139,8 +156,6 @@ class Pool:
                     elif reply.error and isinstance(asked, Environment):
                         raise HostError(f"the worker cannot start: {reply.error}")
         except BaseException:  # after Ctrl-C or an error, these are still busy
-            for worker in running | self._early:
-                worker.stop()
-                worker.job = None
+            _abandon(running | self._early)
             self._expected, self._early = {}, set()
             raise

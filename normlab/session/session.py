@@ -170,10 +170,24 @@ class Session:
                 elif isinstance(job, CaseJob) and not reply.error:
                     self._answers[job] = reply.answer
 
-    def expect(self, cases: Iterable[Case]) -> None:
-        """Idle workers start on them, and it does not wait."""
-        jobs = map(self.measure_job, filter(limits.can_share_device, cases))
-        self._pool.expect({job: self._seconds_for(job) for job in jobs if job not in self._answers})
+    def expect(self, case: Case, usual: Measurement) -> None:
+        """An idle worker starts on it, and this does not wait.
+
+        Its plain twin is taken to have the habits of `usual`. If it has others, the case runs again.
+        """
+        if twin := _plain_twin(case):
+            self.expect(twin, usual)
+        job = Measure(case, _habits(usual) if twin else None)
+        if job not in self._answers and limits.can_share_device(case):
+            self._pool.expect(job, self._seconds_for(job))
+
+    @contextmanager
+    def looking_ahead(self) -> Iterator[None]:
+        """What is expected within the block, and not asked for, is dropped at its end."""
+        try:
+            yield
+        finally:
+            self._pool.expect_no_more()
 
     def measure_job(self, case: Case) -> Measure:
         twin = _plain_twin(case)

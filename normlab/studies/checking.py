@@ -198,7 +198,7 @@ def check(
         session.prepare(chosen)
         if chosen[0].reference and "sizes" in variety.axes and can_share_device(chosen[0]):
             session.warm_up(Rehearse(chosen[0]))
-        with progress(None, "probes", unit=" runs") as bar:
+        with progress(None, "probes", unit=" runs") as bar, session.looking_ahead():
             lab, outcome = _searched(chosen, variety, huge, bar.update)
             measurements = lab.run(chosen)
             found = findings(lab, outcome, lab.run(lab.requested))

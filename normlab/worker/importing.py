@@ -1,8 +1,10 @@
 """Lets one process hold several packages of one name, and reports each file that it runs."""
 
 import functools
+import gc
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -20,6 +22,16 @@ listeners: list[Callable[[Loaded], None]] = []
 _homes_in_use: dict[str, str] = {}
 _set_aside: dict[tuple[str, str], Modules] = {}
 _cached_code = SourceFileLoader.get_code
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """Searching a library's objects for garbage takes up to a quarter of its import time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def is_shared(package: str) -> bool:

@@ -133,7 +133,8 @@ def _content(place: str, is_live: bool, fresh: bool, is_target: bool) -> Any:
     if place in _loaded and not _loaded[place].ops.items() <= custom_ops.defined().items():
         fresh = True  # another target has since defined an op of the same name
     if fresh or place not in _loaded:
-        _loaded[place] = _load_anew(place, is_live, fresh)
+        with importing.without_collecting():
+            _loaded[place] = _load_anew(place, is_live, fresh)
     importing.use_only(_loaded[place].homes | homes)
     sys.path[:] = dict.fromkeys([*folders, *_loaded[place].folders])
     return _loaded[place].content

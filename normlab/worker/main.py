@@ -15,6 +15,7 @@ from typing import Any
 
 from normlab.core import blame
 from normlab.core.errors import JobFailed, UsageError
+from normlab.worker import importing
 from normlab.worker.jobs import Job, Reply
 
 PR_SET_PDEATHSIG = 1
@@ -47,15 +48,13 @@ def serve(descriptor: int, parent: int) -> None:
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
 
-    gc.disable()  # searching the libraries' objects for garbage takes a quarter of their import time
-    _wake_the_gpu()
-    from normlab.subjects.errors import error_text, raise_if_host
-    from normlab.worker import importing
-    from normlab.worker.handlers import Handlers
+    with importing.without_collecting():
+        _wake_the_gpu()
+        from normlab.subjects.errors import error_text, raise_if_host
+        from normlab.worker.handlers import Handlers
 
-    handlers = Handlers()
-    gc.freeze()
-    gc.enable()
+        handlers = Handlers()
+        gc.freeze()
     blame.listeners.append(connection.send)
     importing.listeners.append(connection.send)
     sys.path.append(os.getcwd())  # last, so that a user's file cannot shadow a library

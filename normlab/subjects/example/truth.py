@@ -86,7 +86,7 @@ class Truth:
         self._call, self._operands, self._case, self._device = call, _compacted(operands), case, device
         self._generator = gradient_generator(case.seed)  # on the CPU, to be the same everywhere
         self._prefix = "result" if any(name.partition("[")[0] == "output" for name in operands) else "output"
-        self._rounds: dict[Any, bool] = {}
+        self._known_steps: dict[Any, bool] = {}
         self._pairs = self._draws = 0
         self.no_gradients = ""  # why the reference gives none, if it does not
         in_play = [as_real(tensor).dtype for tensor in operands.values()]
@@ -284,7 +284,7 @@ class Truth:
 
     def _add_jittered(self, seed: int, sign: int) -> None:
         with _unless_it_refuses():
-            jitter = Jitter(seed, sign, self.narrowest, self._rounds)
+            jitter = Jitter(seed, sign, self.narrowest, self._known_steps)
             for estimate, result in self._beside_estimates(
                 self._run(self._inputs(is_wide=True), True, jitter)
             ):

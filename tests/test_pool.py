@@ -1,4 +1,4 @@
-"""Jobs that idle workers start before they are asked for."""
+"""Jobs that idle workers start before they are asked for, and what a worker is spared."""
 
 import time
 from contextlib import closing
@@ -92,3 +92,14 @@ def test_a_case_is_judged_by_its_own_twin_whatever_was_expected(session, is_gues
     keep_the_first_busy(session, lambda: len(session._pool._done_early) == 2)
     assert session.measure(case).is_right
     assert bool(session._pool._done_early) != is_guessed_right
+
+
+def test_an_eager_case_does_not_wait_for_inductors_import(session, tmp_path):
+    (tmp_path / "telling.py").write_text(
+        "import sys, torch\n"
+        "def norm(x, weight, bias, eps):\n"
+        "    print('torch._inductor.lowering' in sys.modules)\n"
+        "    return torch.nn.functional.layer_norm(x, weight.shape, weight, bias, eps)\n"
+    )
+    (case,) = normlab.cases(f"{tmp_path}/telling.py:norm", "eager", "fp32", SMALL)
+    assert set(session.measure(case).evidence.printed.split()) == {"False"}

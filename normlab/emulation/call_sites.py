@@ -4,6 +4,7 @@ import ast
 import functools
 import linecache
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -38,13 +39,21 @@ def _computes(node: ast.AST) -> bool:
     return has_call or any(isinstance(each, ast.BinOp | ast.IfExp) for each in ast.walk(node))
 
 
-def _lines_behind(expression: ast.expr, function: ast.AST, is_tensor: bool = False) -> list[int]:
-    """Its own line if it computes anything, and then the assignments that it reads, the nearest first."""
+def _definitions(function: ast.AST) -> dict[str, list[ast.stmt]]:
+    """Of each name, in the order of their lines."""
     statements = [each for each in ast.walk(function) if isinstance(each, ast.stmt) and each is not function]
+    found = defaultdict(list)
+    for statement in sorted(statements, key=lambda each: each.lineno):
+        for name in _defines(statement):
+            found[name].append(statement)
+    return found
+
+
+def _lines_behind(expression: ast.expr, definitions: dict[str, list[ast.stmt]], is_tensor: bool) -> list[int]:
+    """Its own line if it computes anything, and then the assignments that it reads, the nearest first."""
 
     def latest(name: str, line: int) -> list[ast.stmt]:
-        earlier = [each for each in statements if each.lineno < line and name in _defines(each)]
-        return sorted(earlier, key=lambda each: each.lineno)[-1:]
+        return [each for each in definitions.get(name, ()) if each.lineno < line][-1:]
 
     lines = [expression.lineno] * (
         _computes(expression) or (is_tensor and not isinstance(expression, ast.Name))
@@ -69,8 +78,10 @@ def _read(file: str, line: int, parameters: tuple[str, ...], tensors: tuple[str,
     if not calls or not functions:
         return CallSite(place_at(file, line))
 
+    definitions = _definitions(functions[-1])
+
     def behind(expression: ast.expr, is_tensor: bool = False) -> tuple[Place, ...]:
-        return tuple(place_at(file, each) for each in _lines_behind(expression, functions[-1], is_tensor))
+        return tuple(place_at(file, each) for each in _lines_behind(expression, definitions, is_tensor))
 
     call = calls[-1]
     given = dict(zip(parameters, call.args, strict=False)) | {

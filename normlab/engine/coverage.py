@@ -39,12 +39,16 @@ def _at_constants(lab: Lab) -> Iterator[Case | None]:
                 yield lab.variant(lab.base, least | {name: size}) or lab.variant(lab.base, {name: size})
 
 
+def _can_be_traced(case: Case) -> bool:
+    return 0 < case.elements <= MOST_ELEMENTS and case.rows <= MOST_ROWS
+
+
 def _extremes(lab: Lab) -> Iterator[Case]:
     """Of the passing probes that only have other sizes: for each size, the largest and the smallest."""
     plain = [
         case
         for case, each in lab.probes.items()
-        if each.is_right and 0 < case.elements <= MOST_ELEMENTS and case.rows <= MOST_ROWS
+        if each.is_right and _can_be_traced(case)
         if case.but(shape=lab.base.shape, sizes=lab.base.input.sizes) == lab.base
     ]
     for choose in (max, min) if plain else ():
@@ -60,6 +64,12 @@ def _needs_more_traces(lab: Lab) -> bool:
 
 def _traced(cases: Iterable[Case]) -> list[Case]:
     return [case.but(bounds_checked=True) for case in dict.fromkeys(cases)]
+
+
+def expect_the_longest_trace(lab: Lab, likely: list[Case]) -> None:
+    """Most kernels turn out to need it, and it would be the last probe to end."""
+    if lab.one(lab.base).evidence.launches:
+        lab.expect(_traced(sorted(filter(_can_be_traced, likely), key=lambda case: case.rows)[-1:]))
 
 
 def start_early(lab: Lab) -> None:

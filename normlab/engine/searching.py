@@ -9,7 +9,7 @@ from normlab.core.errors import JobFailed, NotApplicable
 from normlab.core.measurement import Measurement, Reason, Role
 from normlab.core.tracing import Event, What
 from normlab.engine import compiled, coverage, generating
-from normlab.engine.axes import BY_NAME
+from normlab.engine.axes import AXES, BY_NAME
 from normlab.engine.kinds import UNEXPLAINED, Clue, Rule, traced_twin
 from normlab.engine.lab import Lab
 from normlab.engine.shrinking import Shrunk, is_costly, isolate, likely_steps, minimise
@@ -46,18 +46,23 @@ class Outcome:
 
 def _expect_shrinking(lab: Lab) -> None:
     """It goes step by step, which leaves workers idle. Where the sizes don't matter, its steps are known."""
-    at_usual_sizes = [each for case, each in lab.probes.items() if case.shape == lab.base.shape]
-    for failure, _ in _failures(lab, at_usual_sizes)[:MOST_FORESEEN]:
-        steps = list(likely_steps(lab, failure))
-        grown = [lab.variant(case, _telling_sizes(lab, case, failure.case)) for case in steps[-1:]]
-        lab.expect([traced_twin(failure.case), *steps, *grown])
+    at_usual_sizes = [each for case, each in lab.probes.items() if lab.sizes(case) == lab.sizes(lab.base)]
+    unlike: dict[tuple[object, ...], Measurement] = {}
+    for failure, symptom in _failures(lab, at_usual_sizes)[:MOST_FORESEEN]:
+        changed = (axis.name for axis in AXES if axis.put_back(lab, failure.case) != failure.case)
+        lab.expect([traced_twin(failure.case)])
+        unlike.setdefault((symptom.sign, *changed), failure)
+    for failure in unlike.values():
+        steps = lab.expect(likely_steps(lab, failure))
+        lab.expect(lab.variant(case, _telling_sizes(lab, case, failure.case)) for case in steps[-1:])
+        lab.expect(map(traced_twin, steps))
 
 
 def generate(lab: Lab) -> None:
     asked = compiled.pairs_of(lab.one, lab.run(lab.requested))
     if not lab.one(lab.base).ran or not lab.profile.has_room_for_probes:
         return
-    lab.expect(lab.likely_inputs())
+    coverage.expect_the_longest_trace(lab, lab.expect(lab.likely_inputs()))
     lab.probe(generating.one_change_at_a_time(lab) + generating.with_bounds_checked(lab))
     lab.try_inputs()
     lab.expect(generating.pairs(lab))

@@ -1,7 +1,7 @@
 """The one experiment: put a choice back, and see whether the failure goes. Then make the sizes small."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from normlab.core.cases import Case
@@ -69,15 +69,15 @@ def _smaller(lab: Lab, case: Case) -> Iterator[Case | None]:
         )
 
 
-def _side_by_side(lab: Lab, tries: Iterator[Case | None]) -> Iterator[Case | None]:
+def _side_by_side(lab: Lab, tries: Iterable[Case | None]) -> Iterator[Case]:
     """Two tries are mostly enough. Where they are not, idle workers start on the next few."""
-    yield from itertools.islice(tries, 2)
-    while group := list(itertools.islice(tries, TRIES_AT_ONCE)):
-        lab.expect(group)
+    cases = filter(None, tries)
+    yield from itertools.islice(cases, 2)
+    while group := lab.expect(itertools.islice(cases, TRIES_AT_ONCE)):
         yield from group
 
 
-def _neighbours(lab: Lab, case: Case) -> Iterator[tuple[str, Case]]:
+def _neighbours(lab: Lab, case: Case) -> Iterator[Case]:
     sizes, usual = lab.sizes(case), lab.sizes(lab.base)
     steps = {
         name: [size - 1, size + 1, 1 << max(size.bit_length() - 1, 0), 1 << size.bit_length(), usual[name]]
@@ -87,7 +87,7 @@ def _neighbours(lab: Lab, case: Case) -> Iterator[tuple[str, Case]]:
         for name, size in zip(steps, nearest, strict=True):
             is_other = lab.least_size.get(name, 1) <= size != sizes[name]
             if is_other and (found := lab.variant(case, {name: size})):
-                yield name, found
+                yield found
 
 
 def _control(lab: Lab, shrunk: Shrunk, failure: Measurement) -> Case | None:
@@ -166,8 +166,8 @@ def minimise(lab: Lab, shrunk: Shrunk, is_of_its_kind: Callable[[Shrunk], bool])
     def shows(candidate: Case) -> bool:
         return _shows(lab, shrunk, candidate) and is_of_its_kind(replace(shrunk, failure=lab.one(candidate)))
 
-    def is_still_failing(candidate: Case | None) -> bool:
-        if candidate is None or candidate in tried or len(tried) >= MOST_TRIES:
+    def is_still_failing(candidate: Case) -> bool:
+        if candidate in tried or len(tried) >= MOST_TRIES:
             return False
         tried.add(candidate)
         return shows(candidate)
@@ -178,7 +178,8 @@ def minimise(lab: Lab, shrunk: Shrunk, is_of_its_kind: Callable[[Shrunk], bool])
         case = _at_threshold(lab, case, name, shows)
     small = with_control(lab, replace(shrunk, failure=lab.one(case)))
     near = _neighbours(lab, case) if "sizes" in shrunk.needs or not small.passing else iter(())
-    for name, other in itertools.islice(near, MOST_NEIGHBOURS):
+    for other in _side_by_side(lab, itertools.islice(near, MOST_NEIGHBOURS)):
+        name = next(name for name, size in lab.sizes(other).items() if size != lab.sizes(case)[name])
         # A few elements may be right by luck, so it must also pass with the other sizes as they were.
         fuller = lab.variant(shrunk.case, {name: lab.sizes(other)[name]}) or other
         if other.elements <= MOST_ELEMENTS and all(

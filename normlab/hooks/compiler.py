@@ -1,10 +1,11 @@
 """Compiles in a given mode, from cold, and keeps what the compiler did."""
 
+import functools
 import gc
 import sys
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -99,6 +100,14 @@ def noting_graphs(note: Callable[[], None]) -> Iterator[None]:
 
     with patch.object(OutputGraph, "call_user_compiler", note_and_hand_over):
         yield
+
+
+def new_step() -> AbstractContextManager[Any]:
+    """For CUDA graphs. To tell them so imports most of Inductor, so that waits until there is a graph."""
+    if "torch._inductor.cudagraph_trees" not in sys.modules:
+        return noting_graphs(functools.cache(torch.compiler.cudagraph_mark_step_begin))
+    torch.compiler.cudagraph_mark_step_begin()
+    return nullcontext()
 
 
 def _reset_dynamo() -> None:

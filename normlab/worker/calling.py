@@ -119,9 +119,8 @@ def call_once(
     """`look` gets the step that is judged, once it is done."""
     call = Call()
     op.given()  # made before the poison and the side stream are in force
-    torch.compiler.cudagraph_mark_step_begin()
     sequence, options = sequence_for(op.case.usage)
-    with ExitStack() as stack:
+    with compiler.new_step(), ExitStack() as stack:
         if record:
             call.launches = stack.enter_context(recording())
         stack.enter_context(memory.holding(content, op.device))

@@ -59,6 +59,9 @@ class StandIn:
     def expect(self, case, usual):
         self.expected += [case] * (case not in self.ran)
 
+    def ahead(self, jobs):
+        pass
+
     def measure_all(self, cases, *options):
         return [self.ran.setdefault(case, self.measure(case)) for case in cases]
 
@@ -225,7 +228,7 @@ def test_a_large_example_runs_only_as_it_was_asked_for_and_effort_adds_cases():
 
 def test_what_is_started_early_is_then_probed():
     lab, _ = checked(lambda case: 0)
-    assert len(lab.session.expected) > 40 and set(lab.session.expected) <= lab.session.ran.keys()
+    assert len(lab.session.expected) > 20 and set(lab.session.expected) <= lab.session.ran.keys()
 
 
 def test_the_steps_of_shrinking_are_started_early_where_the_sizes_do_not_matter():

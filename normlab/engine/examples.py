@@ -55,15 +55,22 @@ class ExampleLab(Lab):
         moved = {name: size for name, size in every.items() if size != self.space.sizes[name]}
         moved |= {name: moved[leader] for name, leader in self._leaders.items() if leader in moved}
         changed = case.but(sizes=tuple(moved.items()), **changes)
-        recipe = changed.but(layout=None, rounded_to=None).input
-        if recipe.item != self.given.input.item:
+        question = self._question_about(changed)
+        if changed.input.item != self.given.input.item:
             return changed
-        if recipe == self.given.input:
+        if question.case == self.given:
             return changed.but(shape=self.given.shape)
         with suppress(JobFailed, NotApplicable):  # a reference can die of sizes that it does not check
-            shaped = self.session.remembered(Vary(self.given.but(input=recipe)))
+            shaped = self.session.remembered(question)
             return shaped and changed.but(shape=shaped.shape)
         return None
+
+    def _question_about(self, case: Case) -> Vary:
+        return Vary(self.given.but(input=case.but(layout=None, rounded_to=None).input))
+
+    def _those_it_takes(self, cases: list[Case]) -> list[Case | None]:
+        self.session.ahead([self._question_about(case) for case in cases])
+        return [self.variant(case) for case in cases]
 
     def _near(self, case: Case, name: str, size: int) -> Case | None:
         rounded = dict.fromkeys(-(-size // step) * step for step in MULTIPLES)
@@ -202,21 +209,21 @@ class ExampleLab(Lab):
                 wider = self._with_sizes(case, {each: [FEW] for each in others[-2:]})
                 yield self._near(wider, name, size) or self._near(case, name, size)
 
-    def _other_values(self, starts: list[Case], widest: list[Case]) -> Iterator[Case | None]:
+    def _other_values(self, starts: list[Case], widest: list[Case]) -> Iterator[Case]:
         """Further starts get the changes to the largest tensor only, and the widest a long mask."""
         space = self.space
         masks = [each for each in space.changes if each[1] == MASKED][:1]
-        yield from (self.variant(case, change=mask) for case in widest for mask in masks)
+        yield from (case.but(change=mask) for case in widest for mask in masks)
         for place, start in enumerate(starts):
             changes = [each for each in space.changes if not place or each[0] == space.changes[0][0]]
-            yield from (self.variant(start, change=change) for change in changes)
-            yield start.but(gradient_offset=GRADIENT_OFFSET) if start.backward else None
+            yield from (start.but(change=change) for change in changes)
+            yield from [start.but(gradient_offset=GRADIENT_OFFSET)] * start.backward
         for name, value in space.numbers.items():
             # One below 1 may be a probability. One near 0 is an eps, which matters only when it is larger.
             factors = (
                 (0.25, 2) if abs(value) >= 1 else (0.25,) if abs(value) > 1e-3 else (0.25, 0.1 / abs(value))
             )
-            yield from (self.variant(starts[0], number=(name, value * factor)) for factor in factors)
+            yield from (starts[0].but(number=(name, value * factor)) for factor in factors)
 
     def _at_random(self) -> Iterator[Case | None]:
         draw = random.Random(self.base.seed)
@@ -253,7 +260,7 @@ class ExampleLab(Lab):
             self.probe(case for start in starts[1:] for case in each_config(self, start))
         if self.varies("values"):
             starts = list(dict.fromkeys(starts + self._passing(self.bases)))
-            self.probe(self.expect(self._other_values(starts, widest[-1:])))
+            self.probe(self._those_it_takes(list(self._other_values(starts, widest[-1:]))))
         self.probe(self._at_random())
 
     def _is_torchs_own(self, failure: Measurement) -> bool:

@@ -378,3 +378,10 @@ def test_on_a_cpu_a_size_that_takes_too_many_programs_is_left_out():
     results = check_op("edges", "by_element", modes="eager", vary="sizes", backward=False)
     longest = max(each.case.elements for each in results.probes if each.ran)
     assert not results.faults and (longest > 2**17 if torch.cuda.is_available() else 277 < longest < 3000)
+
+
+@pytest.mark.long
+def test_a_finding_says_so_if_its_lines_come_from_a_larger_case_than_its_own():
+    results = check_op("liger_ops", "cross_entropy", "cross_entropy", modes="eager", vary="sizes")
+    (fault,) = results.faults
+    assert fault.case.shape == (1, 1) and "The lines were traced at 2x16." in fault.summary

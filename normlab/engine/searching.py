@@ -35,6 +35,7 @@ class Fault:
     shrunk: Shrunk
     seen_in: list[Shrunk]  # every failure that has this cause
     events: tuple[Event, ...] = ()  # from its trace, the likeliest first
+    grown: Case | None = None  # what was traced, if the smallest case said too little
 
 
 @dataclass
@@ -258,7 +259,7 @@ def _traced(lab: Lab, fault: Fault, seconds: float) -> Fault:
         return fault
     confirmed = events[0].what if events and events[0].is_confirmed and fault.clue.kind in _VAGUE else None
     clue = _BY_TRACE.get(confirmed, fault.clue)
-    return replace(fault, clue=clue, events=events)
+    return replace(fault, clue=clue, events=events, grown=case if events and case != shrunk.case else None)
 
 
 def _one_for_each_line(faults: Iterable[Fault]) -> list[Fault]:

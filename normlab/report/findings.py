@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from normlab.core.cases import SEQUENCES
+from normlab.core.cases import SEQUENCES, shape_text
 from normlab.core.cures import cure_named
 from normlab.core.finding import Finding, listed
 from normlab.core.measurement import Measurement
@@ -72,6 +72,7 @@ def _summary(lab: Lab, fault: Fault) -> str:
         * (is_about_results and (bool(shrunk.case.reference) or fault.clue.kind == "unexplained")),
         _others(lab, fault)
         * (fault.clue.kind != "unrepeatable" and bool(shrunk.needs or not is_about_results)),
+        f"The lines were traced at {shape_text(fault.grown.shape)}." if fault.grown else "",
         printed_by(failure),
     ]
     return " ".join(filter(None, parts))

@@ -66,9 +66,9 @@ def worker_environment(folder: Path, inherit_path: bool) -> dict[str, str]:
     }
     # Binaries are keyed by their source and are built after the analysis, so they are safe to keep.
     environment.setdefault("TRITON_CACHE_DIR", str(cache_folder("triton")))
-    environment.setdefault(
-        "OMP_WAIT_POLICY", "PASSIVE"
-    )  # idle threads would spin on the other workers' cores
+    # Idle threads would spin on the other workers' cores. Those of numpy and scipy do so from their import.
+    environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    environment.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     for switch in REMOVED_SWITCHES:
         environment.pop(switch, None)
     return environment

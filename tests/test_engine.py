@@ -231,6 +231,15 @@ def test_what_is_started_early_is_then_probed():
     assert len(lab.session.expected) > 20 and set(lab.session.expected) <= lab.session.ran.keys()
 
 
+def test_compiled_cases_and_the_traces_that_name_a_fault_are_started_early():
+    lab, _ = checked(lambda case: 100 * (case.width == 3), modes=("eager", "compiled"))
+    ran = lab.session.ran
+    late = {
+        case for case in ran if case.mode != "eager" or (case.usage.bounds_checked and case.shape == (8, 3))
+    }
+    assert len(late) > 3 and late <= set(lab.session.expected)
+
+
 def test_the_steps_of_shrinking_are_started_early_where_the_sizes_do_not_matter():
     lab, (found,) = checked(lambda case: 100 * (case.input.layout == "x transposed" and min(case.shape) > 1))
     steps = {case for case in lab.controls if case.input.layout and case.input.sizes}

@@ -60,17 +60,20 @@ def _expect_shrinking(lab: Lab) -> None:
 
 
 def generate(lab: Lab) -> None:
-    asked = compiled.pairs_of(lab.one, lab.run(lab.requested))
+    """Each phase waits for its slowest case, so the workers that are done start on what comes later."""
     if not lab.one(lab.base).ran or not lab.profile.has_room_for_probes:
         return
+    lab.expect(lab.requested)
     coverage.expect_the_longest_trace(lab, lab.expect(lab.likely_inputs()))
+    asked = compiled.pairs_of(lab.one, lab.run(lab.requested))
     lab.probe(generating.one_change_at_a_time(lab) + generating.with_bounds_checked(lab))
+    when_compiled = lab.expect(generating.when_compiled(lab, asked))
     lab.try_inputs()
     lab.expect(generating.pairs(lab))
     _expect_shrinking(lab)
     coverage.exercise(lab)
     lab.probe(generating.pairs(lab))
-    lab.probe(generating.when_compiled(lab, asked))
+    lab.probe(when_compiled)
 
 
 def _is_the_targets_error(lab: Lab, measurement: Measurement) -> bool:
@@ -191,6 +194,7 @@ def _group(lab: Lab, rules: tuple[Rule, ...], isolated: list[Shrunk], outcome: O
             *(shrunk.symptom.names if shrunk.symptom.sign != Sign.RESULT else ()),
         )
         alike.setdefault(key, {}).setdefault(shrunk.case, []).append(shrunk)
+    lab.expect(traced_twin(case) for each in alike.values() for case in list(each)[: lab.most_explained])
     for by_case in alike.values():
         fault = None
         for place, same in enumerate(by_case.values()):

@@ -170,16 +170,17 @@ class Session:
                 elif isinstance(job, CaseJob) and not reply.error:
                     self._answers[job] = reply.answer
 
-    def expect(self, case: Case, usual: Measurement) -> None:
-        """An idle worker starts on it, and this does not wait.
+    def expect(self, case: Case, usual: Measurement) -> Measurement:
+        """An idle worker starts on it, and this does not wait. Gives its result if known, or else `usual`.
 
-        Its plain twin is taken to have the habits of `usual`. If it has others, the case runs again.
+        So a twin that has not run is taken to have the usual habits. If it has others, the case runs again.
         """
-        if twin := _plain_twin(case):
-            self.expect(twin, usual)
-        job = Measure(case, _habits(usual) if twin else None)
-        if job not in self._answers and limits.can_share_device(case):
+        twin = _plain_twin(case)
+        job = Measure(case, _habits(self.expect(twin, usual)) if twin else None)
+        can_start = limits.can_share_device(case) and not limits.cannot_run(case, self.environment)
+        if can_start and job not in self._answers:
             self._pool.expect(job, self._seconds_for(job))
+        return self._answers.get(job, usual)
 
     @contextmanager
     def looking_ahead(self) -> Iterator[None]:

@@ -129,8 +129,14 @@ class NormLab(Lab):
         }
         return all(self.varies(axis) for axis, does in differs.items() if does)
 
+    def _asked_inputs(self) -> list[Case]:
+        return [case for case in self._hard_inputs() if self._is_asked_for(case)]
+
+    def likely_inputs(self) -> list[Case]:
+        return sorted(self._asked_inputs(), key=lambda case: -case.elements)
+
     def try_inputs(self) -> None:
-        self.probe(case for case in self._hard_inputs() if self._is_asked_for(case))
+        self.probe(self._asked_inputs())
 
     def meets_a_hardware_limit(self, raised: Measurement) -> bool:
         case, is_stated = raised.case, raised.first.detail.startswith("ValueError")

@@ -158,6 +158,34 @@ def test_whichever_probes_fail_some_fault_shows_one_of_them(seed):
     assert found and all(each.case in wrong for each in found)
 
 
+@pytest.mark.parametrize("seed", range(25))
+def test_a_first_call_that_is_wrong_in_each_worker_is_not_put_down_to_what_it_was_called_with(seed):
+    lab, _ = checked(lambda case: 0)
+    firsts = random.Random(seed).sample([case for case in lab.probes if not case.repeat], 3)
+    varies = Comparison("wrong", elements=1, error_rms=100.0, limit_rms=1.0, unrepeatable=True)
+    _, found = checked(lambda case: varies if case.fresh and case.repeat else 100 * (case in firsts))
+    assert [(each.kind, each.condition) for each in found] == [("unrepeatable", None)]
+
+
+def test_a_failure_that_never_recurs_is_still_a_fault_and_blames_no_layout():
+    lab, _ = checked(lambda case: 0)
+    once = next(case for case in lab.probes if case.input.layout)
+    (fault,) = faults(lambda case: case == once)
+    assert (fault.kind, fault.severity, fault.case) == ("unrepeatable", "fault", once)
+
+
+def test_a_wrong_first_call_hides_no_steady_fault():
+    varies = Comparison("wrong", elements=1, error_rms=100.0, limit_rms=1.0, unrepeatable=True)
+    lab, _ = checked(lambda case: 0)
+    first = next(case for case in lab.probes if case.rows == 3 and not case.repeat)
+    _, found = checked(
+        lambda case: (
+            varies if case.fresh and case.repeat else 100 * (case == first or bool(case.input.layout))
+        )
+    )
+    assert sorted(each.kind for each in found) == ["strides-ignored", "unrepeatable"]
+
+
 def test_every_axis_can_be_put_back_and_put_into_words():
     lab, _ = checked(lambda case: 0, dtypes=("bf16", "fp32"), modes=("eager", "compiled"))
     for case in lab.probes:

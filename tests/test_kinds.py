@@ -191,6 +191,13 @@ def test_an_allowed_kind_does_not_pass_a_result_that_only_compiling_spoils(file,
 
 
 @pytest.mark.long
+def test_a_first_call_that_is_wrong_in_each_of_several_workers_is_one_fault(monkeypatch):
+    monkeypatch.setenv("NORMLAB_WORKERS", "3")
+    (fault,) = check("first_call_and_compiled_calls_are_wrong", "scenarios").faults
+    assert (fault.kind, fault.condition) == ("unrepeatable", None) and fault.case.width <= 64
+
+
+@pytest.mark.long
 def test_an_allowed_fault_near_the_limit_may_cross_it_when_compiled():
     kernel, allowed = target("scenarios", "inexact_and_past_the_limit_when_compiled"), "narrow-intermediate"
     results = normlab.check(kernel, shape=SMALL, dtypes="bf16", modes="eager,compiled", allow=allowed)

@@ -193,6 +193,24 @@ def _lasting_state(lab: Lab, shrunk: Shrunk) -> Clue | None:
     return Clue("shared-state", "sequence", {"sequence": AFTER_OTHER_SIZES}, shown=shown)
 
 
+def _does_not_recur(lab: Lab, shrunk: Shrunk) -> Clue | None:
+    """Each worker has its own state of the target, so a control may pass only because it ran later."""
+    failure, case = shrunk.failure, shrunk.case
+    is_single = case.mode == "eager" and not case.repeat and shrunk.symptom.sign == Sign.RESULT
+    if not is_single or not failure.having("wrong") or failure.having("unwritten"):
+        return None
+    # The traced twin is a second run that is known already, and it mostly settles this.
+    reruns = map(lab.one, filter(None, (traced_twin(case), case.but(repeat=True))))
+    if not all(shrunk.symptom.cured_in(each, failure) for each in reruns):
+        return None
+    first = lab.one(lab.base.but(fresh=True, repeat=True))
+    if _varies(first):
+        return Clue("unrepeatable", "varies", shown=replace(shrunk, failure=first, needs=()))
+    if case.usage.sequence or case.usage.side_stream:  # these depend on state or on timing by design
+        return None
+    return _lasting_state(lab, shrunk) or Clue("unrepeatable", "varies", shown=replace(shrunk, needs=()))
+
+
 def _gradient_formula(lab: Lab, shrunk: Shrunk) -> Clue | None:
     failure = shrunk.failure
     if (
@@ -222,6 +240,7 @@ FIRST: tuple[Rule, ...] = (
     _overwrite,
     _missing,
     _unrepeatable,
+    _does_not_recur,
     _by_need("stream", "stream-ignored"),
     _by_need("sequence", "shared-state"),
 )

@@ -174,3 +174,41 @@ def test_a_race_is_one_whose_order_changes_the_result(device, checking, how):
         _total[(4,)](x, out, torch.zeros(1, dtype=torch.int32, device=device), how)
     races = found.noted(What.RACE)
     assert ["Out" in each.place.code for each in races] == [True] * (how in ("last wins", "plain sum"))
+
+
+@triton.jit
+def _total_by_atomics(X, Out, Copy, HOW: tl.constexpr):
+    program, last = tl.program_id(0), tl.num_programs(0) - 1
+    row = tl.load(X + program)
+    if HOW == "first clears" and program == 0:
+        tl.store(Out, 0.0)  # races
+    if HOW == "own element":
+        tl.store(Out + 1 + program, row)
+        tl.atomic_add(Out + 1 + program, row)
+    if HOW == "adds zero":
+        tl.atomic_add(Out + 1 + tl.arange(0, 4), tl.where(tl.arange(0, 4) == program, row, 0.0))
+        tl.store(Out + 1 + program, 2 * tl.load(Out + 1 + program))
+    tl.atomic_add(Out, row)
+    if HOW == "last scales" and program == last:
+        tl.store(Out, 0.25 * row)  # races
+    if HOW == "last reads" and program == last:
+        tl.store(Copy, tl.load(Out))  # races
+    if HOW == "unused":
+        tl.store(Copy + program, tl.where(row == row, row, tl.load(Out)))
+    if HOW == "beside it":
+        tl.store(Out + 1, row)  # races
+    if HOW == "same value":
+        tl.store(Out + 1, tl.load(X))
+
+
+RACING = ["first clears", "last scales", "last reads", "beside it"]
+
+
+@pytest.mark.parametrize("how", [*RACING, "alone", "own element", "adds zero", "unused", "same value"])
+def test_an_atomic_excuses_no_plain_access_to_its_tensor(device, checking, how):
+    x = torch.tensor([1e8, -1e8, 1.0, 0.3], device=device)  # its sum depends on the order
+    with checking() as found:
+        _total_by_atomics[(4,)](x, torch.zeros(5, device=device), torch.zeros(4, device=device), how)
+    lines = [each.place.location.rpartition(":")[2] for each in found.noted(What.RACE)]
+    source = Path(__file__).read_text().splitlines()
+    assert [source[int(line) - 1].endswith("# races") for line in lines] == [True] * (how in RACING)

@@ -55,6 +55,17 @@ def test_the_line_is_named_and_the_script_fails_until_it_is_fixed(slip, kind, wh
     run_script(finding.script.replace(f"import {slip} as", "import sound as"))
 
 
+def test_a_race_is_found_along_an_axis_on_which_the_example_has_one_program(run_script):
+    options = {"modes": "eager", "backward": False, "vary": "sizes"}
+    (fault,) = check_op("lines", "split", **options).faults
+    assert fault.kind == "unrepeatable" and "their order changes the result" in reason_for("split", fault)
+    assert (fault.case.rows, fault.passing.rows) == (65, 64)
+    with pytest.raises(AssertionError):
+        run_script(fault.script)
+    run_script(fault.script.replace("import split as", "import split_soundly as"))
+    assert not check_op("lines", "split_soundly", "split", **options).faults
+
+
 def test_a_sound_kernel_has_no_finding_and_its_untaken_branches_are_gaps():
     results = check("sound")
     assert not results.findings

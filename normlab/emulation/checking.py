@@ -20,7 +20,7 @@ from normlab.core.errors import CannotEmulate
 from normlab.core.tracing import Event, Place, What
 from normlab.emulation import call_sites, interpreter
 from normlab.emulation.addresses import Memory
-from normlab.emulation.ledger import Ledger, bytes_of
+from normlab.emulation.ledger import Conflict, Ledger, bytes_of
 from normlab.emulation.rewriting import OutOfTime
 from normlab.emulation.tracing import Tracer, Undo
 from normlab.hooks.launching import Launch, Proceed, around, on_any_binary
@@ -99,28 +99,32 @@ class _Interpreted:
         return ledger
 
 
-def _real_races(launch: _Interpreted, first: Ledger) -> list[int]:
+def _depends_on_order(launch: _Interpreted, first: Ledger) -> bool:
     """Runs it again, backwards and with no program seeing another's stores. Only a race then shows."""
-    suspects, name = first.suspected_races(), launch.kernel.fn.__name__
-    if (
-        not suspects
-        or first.memory.has_strayed
-        or first.cells.keys() != {tag for tag, each in first.memory.contents.items() if each.nbytes()}
-    ):
-        return []
-    memory = Memory(name, lambda stray: None, on_copies=True)
+    if first.cells.keys() != {tag for tag, each in first.memory.contents.items() if each.nbytes()}:
+        return False
+    memory = Memory(launch.kernel.fn.__name__, lambda stray: None, on_copies=True)
     for tensor in launch.tensors.values():
         if (tag := memory.tag_of(tensor)) in first.cells:
             bytes_of(memory.contents[tag]).copy_(first.cells[tag].before)
     with suppress(CannotEmulate, OutOfTime):
         launch.ledger_for(memory, is_isolated=True)
         launch.run(memory, reversed(list(launch.programs())))
-        compared = [tag for tag, cells in first.cells.items() if not cells.is_atomic]
-        if any(
-            not bytes_of(memory.contents[tag]).equal(bytes_of(first.memory.contents[tag])) for tag in compared
-        ):
-            return suspects
-    return []
+        return any(
+            not cells.without_atomics(memory.contents[tag]).equal(
+                cells.without_atomics(first.memory.contents[tag])
+            )
+            for tag, cells in first.cells.items()
+        )
+    return False
+
+
+def _races(launch: _Interpreted, ledger: Ledger) -> dict[int, Conflict]:
+    if ledger.has_signals or ledger.memory.has_strayed:
+        return {}
+    if ledger.lost_updates:
+        return ledger.lost_updates
+    return ledger.conflicts if ledger.conflicts and _depends_on_order(launch, ledger) else {}
 
 
 def _note_accesses(launch: _Interpreted, traced: Traced, trace: Trace, is_whole: bool) -> None:
@@ -133,8 +137,7 @@ def _note_accesses(launch: _Interpreted, traced: Traced, trace: Trace, is_whole:
     for key, stray in trace.events.items():
         if stray.what == What.STRAY and not stray.behind:
             trace.events[key] = tracer.with_cleared_last(replace(stray, behind=behind(stray.place)), accused)
-    for tag in _real_races(launch, ledger) if is_whole else ():
-        place, store = ledger.conflicts[tag]
+    for tag, (place, store) in _races(launch, ledger).items() if is_whole else ():
         other = (("other access", store),) if store and store != place else ()
         trace.add(Event(What.RACE, place, name, (("tensor", ledger.cells[tag].name),), other + behind(place)))
     for place, argument in ledger.unwritten.items() if ledger.stores_nan else ():

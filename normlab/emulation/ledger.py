@@ -14,10 +14,23 @@ from normlab.emulation.rewriting import users_place
 
 MOST_ELEMENTS = 2**24  # of a storage that is followed
 SEVERAL = -1
+Conflict = tuple[Place, Place | None]  # an access, and a store by another program
 
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _is_anothers(programs: np.ndarray, program: int) -> np.ndarray:
+    return (programs != 0) & (programs != program)
+
+
+def _joined(programs: np.ndarray, program: int) -> np.ndarray:
+    return np.where(_is_anothers(programs, program), SEVERAL, program)
+
+
+def _in_lanes(value: Any, active: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(numbers(value), active.shape)[active]
 
 
 @dataclass
@@ -30,12 +43,18 @@ class Cells:
     writer: np.ndarray
     reader: np.ndarray
     store: np.ndarray  # which of the ledger's stores wrote each element
-    is_atomic: bool = False
+    plain_store: np.ndarray  # the same, without the atomics
+    updater: np.ndarray  # by an atomic
 
     def of(self, tensor: torch.Tensor, values: np.ndarray) -> np.ndarray:
         """`values`, one for each element of the storage, as the tensor views them."""
         layout = tensor.shape, tensor.stride(), int(tensor.storage_offset())
         return torch.from_numpy(values).as_strided(*layout).numpy()
+
+    def without_atomics(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        """The elements that no atomic has changed, as bytes. The others round differently in each order."""
+        elements = bytes_of(storage)[: len(self.updater) * self.itemsize].view(-1, self.itemsize)
+        return elements[torch.from_numpy(self.updater == 0)]
 
 
 @dataclass
@@ -46,7 +65,8 @@ class Ledger:
     is_isolated: bool = False
     cells: dict[int, Cells] = field(default_factory=dict)  # by tag
     stores: list[Place] = field(default_factory=list)
-    conflicts: dict[int, tuple[Place, Place | None]] = field(default_factory=dict)  # an access, and a store
+    conflicts: dict[int, Conflict] = field(default_factory=dict)  # which may be harmless
+    lost_updates: dict[int, Conflict] = field(default_factory=dict)  # a plain store and another's atomic
     unwritten: dict[Place, str] = field(default_factory=dict)  # loads of poison, and their tensors
     stores_nan: bool = False  # after such a load
     has_signals: bool = False  # an integer atomic or a volatile load, by which programs may wait for others
@@ -55,7 +75,7 @@ class Ledger:
         count, tag = tensor.untyped_storage().nbytes() // tensor.element_size(), self.memory.tag_of(tensor)
         if tag not in self.cells and 0 < count <= MOST_ELEMENTS:
             before = bytes_of(self.memory.contents[tag]).clone()
-            self.cells[tag] = Cells(name, tensor.element_size(), before, *np.zeros((3, count), np.int32))
+            self.cells[tag] = Cells(name, tensor.element_size(), before, *np.zeros((5, count), np.int32))
 
     def note(self, kind: str, pointers: np.ndarray, active: np.ndarray, values: Any) -> None:
         self.has_signals |= kind == "signal"
@@ -66,21 +86,33 @@ class Ledger:
                 at = offsets // cells.itemsize
                 if kind == "load":
                     self._load(tag, at, program, np.flatnonzero(active)[lanes], values)
-                else:
-                    cells.is_atomic |= kind != "store"
-                    self._store(tag, at, program, active, values)
+                    continue
+                if kind == "store":
+                    self._store(tag, at, program)
+                else:  # many kernels add 0 where they could mask, which is right in any order
+                    self._update(tag, at[_in_lanes(values, active)[lanes] != 0], program)
+                cells.writer[at], cells.store[at] = program, self._this_store()
+                if self.unwritten and values.dtype.scalar.is_floating():
+                    self.stores_nan |= bool(np.isnan(_in_lanes(values, active)).any())
 
-    def _conflict(self, tag: int, at: np.ndarray, is_shared: np.ndarray) -> None:
-        if tag not in self.conflicts and is_shared.any():
-            store = self.cells[tag].store[at[is_shared][0]]
-            self.conflicts[tag] = users_place(), self.stores[store - 1] if store else None
+    def _this_store(self) -> int:
+        if (place := users_place()) not in self.stores:
+            self.stores.append(place)
+        return 1 + self.stores.index(place)
+
+    def _first_store(self, stores: np.ndarray) -> Place | None:
+        return self.stores[stores[0] - 1] if stores[0] else None
+
+    def _conflict(self, tag: int, shared: np.ndarray) -> None:
+        if tag not in self.conflicts and shared.size:
+            self.conflicts[tag] = users_place(), self._first_store(self.cells[tag].store[shared])
 
     def _load(self, tag: int, at: np.ndarray, program: int, lanes: np.ndarray, loaded: Any) -> None:
         cells = self.cells[tag]
-        writer, reader = cells.writer[at], cells.reader[at]
-        is_anothers = (writer != 0) & (writer != program)
-        self._conflict(tag, at, is_anothers)
-        cells.reader[at] = np.where((reader == 0) | (reader == program), program, SEVERAL)
+        writer = cells.writer[at]
+        is_anothers = _is_anothers(writer, program) | (cells.updater[at] == SEVERAL)
+        self._conflict(tag, at[is_anothers])
+        cells.reader[at] = _joined(cells.reader[at], program)
         if loaded.data.itemsize != cells.itemsize:
             return
         bits = loaded.data.reshape(-1).view(f"i{cells.itemsize}")
@@ -93,16 +125,17 @@ class Ledger:
         ):
             self.unwritten.setdefault(users_place(), cells.name)
 
-    def _store(self, tag: int, at: np.ndarray, program: int, active: np.ndarray, value: Any) -> None:
-        cells, place = self.cells[tag], users_place()
-        writer, reader = cells.writer[at], cells.reader[at]
-        self._conflict(tag, at, ((writer != 0) & (writer != program)) | ((reader != 0) & (reader != program)))
-        if place not in self.stores:
-            self.stores.append(place)
-        cells.writer[at], cells.store[at] = program, 1 + self.stores.index(place)
-        if self.unwritten and value.dtype.scalar.is_floating():
-            self.stores_nan |= bool(np.isnan(np.broadcast_to(numbers(value), active.shape)[active]).any())
+    def _store(self, tag: int, at: np.ndarray, program: int) -> None:
+        cells = self.cells[tag]
+        is_shared = _is_anothers(cells.writer[at], program) | _is_anothers(cells.reader[at], program)
+        self._conflict(tag, at[is_shared])
+        if (lost := at[_is_anothers(cells.updater[at], program)]).size:
+            self.lost_updates.setdefault(tag, (users_place(), self._first_store(cells.store[lost])))
+        cells.plain_store[at] = self._this_store()
 
-    def suspected_races(self) -> list[int]:
-        """The tags of storages that programs share with no atomic, in a launch that has no lock."""
-        return [tag for tag in self.conflicts if not self.has_signals and not self.cells[tag].is_atomic]
+    def _update(self, tag: int, at: np.ndarray, program: int) -> None:
+        cells = self.cells[tag]
+        self._conflict(tag, at[_is_anothers(cells.reader[at], program)])
+        if store := cells.plain_store[at[_is_anothers(cells.writer[at], program)]].max(initial=0):
+            self.lost_updates.setdefault(tag, (self.stores[store - 1], users_place()))
+        cells.updater[at] = _joined(cells.updater[at], program)

@@ -1,6 +1,6 @@
 """The paths through a kernel that no traced case took, and the sizes that may take them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from normlab.core.cases import Case
 from normlab.core.tracing import Event, What
@@ -43,18 +43,16 @@ def _can_be_traced(case: Case) -> bool:
     return 0 < case.elements <= MOST_ELEMENTS and case.rows <= MOST_ROWS
 
 
-def _extremes(lab: Lab) -> Iterator[Case]:
-    """Of the passing probes that only have other sizes: for each size, the largest and the smallest."""
+def _extremes(lab: Lab, choose: Callable[..., Case]) -> list[Case]:
+    """One for each size, of the passing probes that only have other sizes."""
     plain = [
         case
         for case, each in lab.probes.items()
-        if each.is_right and _can_be_traced(case)
+        if each.is_right and each.evidence.launches and _can_be_traced(case)
         if case.but(shape=lab.base.shape, sizes=lab.base.input.sizes) == lab.base
     ]
-    for choose in (max, min) if plain else ():
-        yield from (
-            choose(plain, key=lambda case: lab.sizes(case)[name]) for name in reversed(lab.sizes(lab.base))
-        )  # noqa: B023
+    names = reversed(lab.sizes(lab.base)) if plain else ()
+    return [choose(plain, key=lambda case: lab.sizes(case)[name]) for name in names]  # noqa: B023
 
 
 def _needs_more_traces(lab: Lab) -> bool:
@@ -66,24 +64,28 @@ def _traced(cases: Iterable[Case]) -> list[Case]:
     return [case.but(bounds_checked=True) for case in dict.fromkeys(cases)]
 
 
+def _worth_tracing(lab: Lab, chosen: Iterable[Case] = ()) -> list[Case]:
+    """The largest always are, since a race shows only where a size is shared among several programs."""
+    others = [*_extremes(lab, min), *chosen] if _needs_more_traces(lab) else []
+    return _traced([*_extremes(lab, max), *others])
+
+
 def expect_the_longest_trace(lab: Lab, likely: list[Case]) -> None:
-    """Most kernels turn out to need it, and it would be the last probe to end."""
+    """It would be the last probe to end."""
     if lab.one(lab.base).evidence.launches:
         lab.expect(_traced(sorted(filter(_can_be_traced, likely), key=lambda case: case.rows)[-1:]))
 
 
 def start_early(lab: Lab) -> None:
     """A trace takes seconds, in which other probes can run."""
-    if _needs_more_traces(lab):
-        lab.expect(_traced(_extremes(lab))[:AT_ONCE])
+    lab.expect(_worth_tracing(lab)[:AT_ONCE])
 
 
 def exercise(lab: Lab) -> None:
-    if not lab.varies("sizes") or not unexercised(lab):
+    if not lab.varies("sizes"):
         return
     chosen = [case for case in _at_constants(lab) if case and case.elements <= 2**20][: 3 * MOST_TRACED]
     lab.probe(chosen)
-    traced = _traced([*_extremes(lab), *(case for case in chosen if case.rows <= MOST_ROWS)])
     for first in range(0, MOST_TRACED, AT_ONCE):
-        if _needs_more_traces(lab):
-            lab.probe(traced[first : first + AT_ONCE])
+        traced = _worth_tracing(lab, (case for case in chosen if case.rows <= MOST_ROWS))
+        lab.probe(traced[first : first + AT_ONCE])

@@ -88,6 +88,35 @@ def sound_example(device):
 
 
 @triton.jit
+def _column_sums(X, Out, height, width, CLEARS: tl.constexpr):
+    rows, cols = tl.program_id(0) * 64 + tl.arange(0, 64), tl.program_id(1) * 32 + tl.arange(0, 32)
+    inside = (rows < height)[:, None] & (cols < width)
+    x = tl.load(X + rows.to(tl.int64)[:, None] * width + cols, inside, 0.0)
+    if CLEARS and tl.program_id(0) == 0:
+        tl.store(Out + cols, 0.0, cols < width)  # split
+    tl.atomic_add(Out + cols, tl.sum(x, 0), cols < width)
+
+
+def split(x, clears=True):
+    """Its example fits one program along the sum, so only a larger size can race."""
+    out, (height, width) = x.new_zeros(x.shape[1]), x.shape
+    _column_sums[triton.cdiv(height, 64), triton.cdiv(width, 32)](x.contiguous(), out, height, width, clears)
+    return out
+
+
+def split_soundly(x):
+    return split(x, clears=False)
+
+
+def split_reference(x):
+    return x.sum(0)
+
+
+def split_example(device):
+    return (torch.randn(8, 64, device=device),)
+
+
+@triton.jit
 def _square(x):
     return tl.sqr(x)  # misspelt
 

@@ -212,3 +212,44 @@ def test_an_atomic_excuses_no_plain_access_to_its_tensor(device, checking, how):
     lines = [each.place.location.rpartition(":")[2] for each in found.noted(What.RACE)]
     source = Path(__file__).read_text().splitlines()
     assert [source[int(line) - 1].endswith("# races") for line in lines] == [True] * (how in RACING)
+
+
+@triton.jit
+def _cleared_by_the_first(X, Out, Flag, ATOMIC: tl.constexpr, WAITS: tl.constexpr):
+    program = tl.program_id(0)
+    value = tl.load(X + program)
+    if program == 0:
+        tl.store(Out, 0)
+        tl.debug_barrier()
+        tl.atomic_xchg(Flag, 1)
+    if WAITS == "on an atomic":
+        while tl.atomic_add(Flag, 0) == 0:
+            pass
+    elif WAITS == "on a named result":
+        seen = tl.atomic_max(Flag, 0)
+        while seen == 0:
+            seen = tl.atomic_max(Flag, 0)
+    elif WAITS == "on a volatile load":
+        while tl.load(Flag, volatile=True) == 0:
+            pass
+    elif WAITS == "on a load":
+        while tl.load(Flag, cache_modifier=".cv") == 0:
+            tl.debug_barrier()
+    if ATOMIC == "max":
+        tl.atomic_max(Out, value)
+    else:
+        tl.atomic_add(Out, value)
+
+
+WAITS = ["on an atomic", "on a named result", "on a volatile load", "on a load"]
+
+
+@on_cpu_only
+@pytest.mark.parametrize("waits", ["never", *WAITS])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=str)
+@pytest.mark.parametrize("atomic", ["add", "max"])
+def test_only_a_wait_orders_a_store_before_the_atomics_of_others(device, checking, atomic, dtype, waits):
+    x, flag = torch.arange(1, 5, device=device).to(dtype), torch.zeros(1, dtype=torch.int32, device=device)
+    with checking() as found:
+        _cleared_by_the_first[(4,)](x, x.new_zeros(1), flag, atomic, waits)
+    assert [each.place.code for each in found.noted(What.RACE)] == ["tl.store(Out, 0)"] * (waits == "never")

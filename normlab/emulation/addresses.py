@@ -151,7 +151,7 @@ class Memory:
 
         def update(operation: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
             real, allowed, _ = self._admit(pointers, mask, "store")
-            self._tell("atomic" if value.dtype.scalar.is_floating() else "signal", pointers, allowed, value)
+            self._tell("atomic" if rewriting.is_result_unread() else "signal", pointers, allowed, value)
             dense = real.clone(), value.clone(), allowed.clone()
             return unguarded.create_atomic_rmw(builder, operation, *dense, *rest)
 

@@ -69,7 +69,7 @@ class Ledger:
     lost_updates: dict[int, Conflict] = field(default_factory=dict)  # a plain store and another's atomic
     unwritten: dict[Place, str] = field(default_factory=dict)  # loads of poison, and their tensors
     stores_nan: bool = False  # after such a load
-    has_signals: bool = False  # an integer atomic or a volatile load, by which programs may wait for others
+    has_signals: bool = False  # a read by which a program may wait for others, such as of an atomic's result
 
     def follow(self, name: str, tensor: torch.Tensor) -> None:
         count, tag = tensor.untyped_storage().nbytes() // tensor.element_size(), self.memory.tag_of(tensor)
@@ -113,6 +113,8 @@ class Ledger:
         is_anothers = _is_anothers(writer, program) | (cells.updater[at] == SEVERAL)
         self._conflict(tag, at[is_anothers])
         cells.reader[at] = _joined(cells.reader[at], program)
+        if not loaded.dtype.scalar.is_floating():  # it may be a flag or a count of finished programs
+            self.has_signals |= bool(_is_anothers(cells.updater[at], program).any())
         if loaded.data.itemsize != cells.itemsize:
             return
         bits = loaded.data.reshape(-1).view(f"i{cells.itemsize}")

@@ -6,6 +6,7 @@ their Python meaning on blocks, loses closures, and writes into the function's g
 
 import ast
 import copy
+import dis
 import functools
 import inspect
 import linecache
@@ -179,6 +180,17 @@ def users_frame() -> tuple[types.FrameType | None, bool]:
             is_in_library = True
         frame = frame.f_back
     return frame, is_in_library
+
+
+@functools.lru_cache(maxsize=4096)
+def _drops_result(code: types.CodeType, offset: int) -> bool:
+    return next(each for each in dis.get_instructions(code) if each.offset > offset).opname == "POP_TOP"
+
+
+def is_result_unread() -> bool:
+    """Whether the kernel's call that is now running is a statement of its own."""
+    frame, is_in_library = users_frame()
+    return frame is not None and not is_in_library and _drops_result(frame.f_code, frame.f_lasti)
 
 
 @functools.lru_cache(maxsize=4096)

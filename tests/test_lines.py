@@ -66,6 +66,14 @@ def test_a_race_is_found_along_an_axis_on_which_the_example_has_one_program(run_
     assert not check_op("lines", "split_soundly", "split", **options).faults
 
 
+@pytest.mark.parametrize(("slip", "factors"), [("forgets", []), ("doubles", ["0.5"])])
+def test_one_wrong_element_shows_a_factor_only_if_it_is_round(slip, factors):
+    (fault,) = check_op("lines", slip, "dots", modes="eager", backward=False, vary="sizes").faults
+    named = [line.why.rpartition(" ")[2] for line in fault.lines if "the result is right if" in line.why]
+    assert fault.case.shape == (1, 65) and named == factors
+    assert fault.lines and "far-off" not in fault.summary
+
+
 def test_a_sound_kernel_has_no_finding_and_its_untaken_branches_are_gaps():
     results = check("sound")
     assert not results.findings

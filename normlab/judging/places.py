@@ -1,6 +1,7 @@
 """Says where in a tensor the bad elements lie."""
 
 import itertools
+import math
 
 import torch
 
@@ -28,7 +29,7 @@ def _dimension_name(dimension: int, rank: int) -> str:
 
 def describe_places(bad_rows: torch.Tensor, bad_columns: torch.Tensor, shape: tuple[int, ...]) -> str:
     """From a mask over the flattened leading dimensions and one over the last. Empty if nothing is bad."""
-    if not bad_columns.any() or not shape:
+    if not bad_columns.any() or math.prod(shape) == 1:
         return ""
     leading = bad_rows.view(shape[:-1])
     masks = [leading.movedim(axis, 0).reshape(size, -1).any(1) for axis, size in enumerate(shape[:-1])]

@@ -24,6 +24,8 @@ CURED = 0.03  # of the error, or of its limit if that is more
 MOST_CONFIRMED = 5
 SECANT_STEPS = 4
 ALIGNED = 0.9  # the cosine between the error and a term's effect, from which a factor is worth solving for
+TELLING_ERRORS = 4  # wrong elements. Some factor on almost any term would mend fewer
+ROUND_FACTORS = (-1, 0.5, 2)  # which chance does not give
 # Each of these is enough to account for a wrong result. The likeliest comes first.
 _STRONG = (
     What.STRAY,
@@ -250,12 +252,14 @@ class Search:
         terms = self.run.trace.noted(What.FACTOR)
         if self._is_forward:
             terms = [each for each in terms if each.kernel in self.run.forward_kernels]
+        is_telling = sum(int(self.wrong(name)[2].sum()) for name in self.names) >= TELLING_ERRORS
         for term in reversed(terms) if self.error.isfinite().all() else ():
             tried = -1.0 if term.fact("operation") in ("fadd", "fsub") else 1.25
             error = self._after(term, factor=tried)
             if not error.isfinite().all():
                 tried, error = 1.25, self._after(term, factor=1.25)
-            if (factor := self._factor(term, tried, error)) is not None:
+            factor = self._factor(term, tried, error)
+            if factor is not None and (is_telling or np.isclose(factor, ROUND_FACTORS, rtol=0.005).any()):
                 yield replace(term, facts=(*term.facts, ("factor", factor)), is_confirmed=True)
 
     def wrong(self, name: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

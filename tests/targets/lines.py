@@ -117,6 +117,35 @@ def split_example(device):
 
 
 @triton.jit
+def _row_dots(X, Y, Out, width, SLIP: tl.constexpr):
+    start, total = tl.program_id(0).to(tl.int64) * width, tl.zeros([64], tl.float32)
+    for first in range(0, width, 64):
+        cols = first + tl.arange(0, 64)
+        x, y = tl.load(X + start + cols, cols < width, 0.0), tl.load(Y + start + cols, cols < width, 0.0)
+        total = x * y + (0 if SLIP == "forgets" else total)
+    factor = 2 if SLIP == "doubles" and width > 64 else 1
+    tl.store(Out + tl.program_id(0), tl.sum(total) * factor)
+
+
+def forgets(x, y, slip="forgets"):
+    out = x.new_empty(len(x))
+    _row_dots[(len(x),)](x.contiguous(), y.contiguous(), out, x.shape[1], slip)
+    return out
+
+
+def doubles(x, y):
+    return forgets(x, y, "doubles")
+
+
+def dots_reference(x, y):
+    return (x * y).sum(1)
+
+
+def dots_example(device):
+    return torch.randn(4, 32, device=device), torch.randn(4, 32, device=device)
+
+
+@triton.jit
 def _square(x):
     return tl.sqr(x)  # misspelt
 

@@ -154,6 +154,53 @@ def test_a_mask_a_count_and_a_zeroed_buffer_keep_their_meaning():
     assert {each.case.input.change[0] for each in results.probes if each.case.input.change} == {"x", "keep"}
 
 
+LOOKUPS = {
+    "rows": lambda table, at: table[at],
+    "embedding": lambda table, at: F.embedding(at, table),
+    "gather": lambda table, at: table.gather(1, at[:, None]),
+    "labels": lambda table, at: F.cross_entropy(table[:4], at, reduction="none")[:, None],
+    "placed": lambda table, at: torch.zeros_like(table).index_add(0, at, table[:4])[at],
+}
+
+
+@pytest.mark.parametrize("lookup", LOOKUPS.values(), ids=LOOKUPS)
+def test_an_index_of_0_is_tried(lookup):
+    example = torch.randn(32, 32), torch.tensor([9, 3, 30, 17])
+    (fault,) = with_values(lambda table, at: lookup(table, at) * (at > 0)[:, None], lookup, *example).faults
+    assert "at with an index of 0" in fault.summary
+
+
+def test_the_script_for_an_index_of_0_fails(run_script):
+    def skips_the_first(table, at):
+        return table[at] * (at > 0)[:, None]
+
+    def lookup(table, at):
+        return table[at]
+
+    (fault,) = with_values(skips_the_first, lookup, torch.randn(32, 8), torch.tensor([9, 3])).faults
+    with pytest.raises(AssertionError):
+        run_script(fault.script)
+
+
+def test_a_length_and_a_count_from_1_get_no_0():
+    def last_and_mean(x, places, lengths):
+        return x[places - 1] + x.sum(0) / lengths.clamp(min=1)[:, None]
+
+    found = variations(last_and_mean, torch.randn(32, 8), torch.tensor([9, 3]), torch.tensor([5, 7]))
+    assert {name for name, _ in found.space().changes} == {"x"}
+
+
+def test_an_fp32_example_says_that_16_bits_were_not_judged():
+    told = [
+        any(
+            "No 16-bit input" in gap
+            for gap in with_values(torch.sin, torch.sin, torch.randn(8).to(dtype)).gaps
+        )
+        for dtype in (torch.float32, torch.bfloat16)
+    ]
+    assert told == [True, False]
+
+
 def test_a_state_that_is_updated_in_place_is_varied():
     example = torch.randn(4, 8), torch.zeros(4, 8)
 
@@ -357,7 +404,7 @@ def test_each_tensor_stays_within_its_domain(seed):
     assert all(label == -100 or 0 <= label < width for label in new["labels"].tolist())
     assert torch.allclose(new["shares"].sum(-1), torch.ones(rows)) and new["shares"].min() >= 0
     assert torch.equal(*new["table"].chunk(2)) and set(new["mask"].unique().tolist()) <= {0, 1}
-    assert {name for name, _ in found.space().changes} == {"x", "shares"}
+    assert {name for name, _ in found.space().changes} == {"x", "shares", *["labels"] * (0 not in labels)}
 
 
 def test_offsets_end_at_the_new_size_and_written_indices_stay_distinct():

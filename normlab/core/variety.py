@@ -11,6 +11,7 @@ REPEATED, MASKED = "with repeated values", "with -inf in most of a row"
 SPARSE = "with zeros in most of a row"  # for probabilities, which then sum to 1 again
 # For a tensor that has one value throughout, such as a new weight or an initial state.
 UNEVEN, FLIPPED = "with uneven values", "with zeros and ones"
+FIRST_INDEX = "with an index of 0"  # which a few random indices seldom have
 CHANGES = (*SCALES, *OFFSETS, ZERO_ROW, CONSTANT_ROW, REPEATED, MASKED)
 
 

@@ -155,6 +155,8 @@ def _of_variety(lab: Lab, is_sound: bool) -> list[str]:
         gaps.append("The first dimension was always 1. To vary it, name the sizes in the example.")
     if lab.varies("values") and not any(case.input.change for case in ran):
         gaps.append("No other values could be tried.")
+    if {each.dtype for each in lab.requested} == {"fp32"}:
+        gaps.append("No 16-bit input was asked for, so its rounding and overflow were not judged.")
     return gaps
 
 

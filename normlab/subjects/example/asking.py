@@ -10,6 +10,7 @@ from normlab.judging.rounding import tensors_in
 from normlab.subjects.example.varying import is_index
 
 _NO_WORK = ("new_", "set", "_to_copy")  # they make the copies that the reference gets, or cast them
+_INDEX_PARAMETERS = ("index", "indices", "target")  # as torch's operators name them
 _ALONG_A_DIMENSION = ("cumsum", "cumprod", "logcumsumexp", "_softmax", "_safe_softmax", "_log_softmax")
 
 
@@ -41,6 +42,7 @@ class Steps(TorchDispatchMode):
         self.names: set[str] = set()
         self.work: list[Work] = []
         self.constants: set[float] = set()
+        self.indices: list[torch.Tensor] = []  # with which it picks or places elements
         self.broadcasts: set[tuple[str, int, int]] = (
             set()
         )  # the step, its operand, and a dimension from the end
@@ -53,6 +55,10 @@ class Steps(TorchDispatchMode):
             op(*on_cpu[0], **on_cpu[1])
         name, result = op.overloadpacket.__name__.rstrip("_"), op(*args, **(kwargs or {}))
         self.names.add(name)
+        named = zip(op._schema.arguments, args, strict=False)
+        self.indices += filter(
+            is_index, tensors_in([own for of, own in named if of.name in _INDEX_PARAMETERS])
+        )
         if not op.is_view and not name.startswith(_NO_WORK) and (results := tensors_in(result)):
             is_scan = name in _ALONG_A_DIMENSION and results[0].ndim
             sums = min(each.numel() for each in results) // max(

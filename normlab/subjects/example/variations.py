@@ -16,6 +16,7 @@ from normlab.core.errors import NotApplicable
 from normlab.core.variety import (
     CHANGES,
     CONSTANT_ROW,
+    FIRST_INDEX,
     FLIPPED,
     MASKED,
     REPEATED,
@@ -37,6 +38,7 @@ from normlab.subjects.example.varying import (
     in_place_of,
     is_index,
     is_noise,
+    least_index,
     row_constraint,
     varied,
 )
@@ -296,6 +298,12 @@ class Variations:
         named = zip(self.given.paths, self.given.leaves, strict=True)
         return {path: leaf for path, leaf in named if is_variable_number(leaf)}
 
+    def _indices_without_zero(self) -> list[str]:
+        """Those that the reference indexes with as they are. A length or a count from 1 may not be 0."""
+        least = {name: least_index(each) for name, each in self.given.tensors.items() if is_index(each)}
+        used = set(map(least_index, self._steps.indices)) if any(least.values()) else set()
+        return [name for name, index in least.items() if index and index in used]
+
     def space(self) -> Space:
         largest_first = sorted(self.given.tensors.items(), key=lambda pair: -pair[1].numel())
         noise = [(name, found) for name, tensor in largest_first if (found := _changes_of_noise(tensor))]
@@ -310,6 +318,7 @@ class Variations:
             changes=(
                 *((name, each) for name, found in noise[:MOST_CHANGED_TENSORS] for each in found),
                 *constants[:MOST_CONSTANT_TENSORS],
+                *((name, FIRST_INDEX) for name in self._indices_without_zero()),
             ),
             numbers=self.numbers() | self.defaults,
             has_products=any(

@@ -12,6 +12,12 @@ def is_index(tensor: torch.Tensor) -> bool:
     return tensor.dtype in (torch.int32, torch.int64)
 
 
+def least_index(tensor: torch.Tensor) -> int:
+    """A negative one is a marker, such as ignore_index. 0 if there is no other."""
+    known = tensor[tensor >= 0]
+    return int(known.min()) if len(known) else 0
+
+
 def is_noise(tensor: torch.Tensor) -> bool:
     """As from randn or rand, and not a mask, a table or a buffer to write to."""
     if not tensor.is_floating_point() or not tensor.numel():
@@ -87,7 +93,7 @@ def resized_indices(tensor: torch.Tensor, like: torch.Tensor, moves: Any, genera
     drawn = drawn.sort().values if is_sorted else drawn
     if is_offsets:
         drawn[0], drawn[-1] = 0, top
-    return like.where(like < 0, drawn.view(like.shape))  # a negative one is a marker, such as ignore_index
+    return like.where(like < 0, drawn.view(like.shape))  # markers stay
 
 
 def resized(tensor: torch.Tensor, shape: Any, moves: Any, generator: Any) -> torch.Tensor:
@@ -118,6 +124,8 @@ def resized(tensor: torch.Tensor, shape: Any, moves: Any, generator: Any) -> tor
 
 def changed(tensor: torch.Tensor, change: str, row: int) -> torch.Tensor:
     """`change` is one of core/variety.py's."""
+    if is_index(tensor):
+        return tensor.masked_fill(tensor == least_index(tensor), 0)
     new, (verb, _, amount) = tensor.detach().double().contiguous().clone(), change.partition(" ")
     restore = row_constraint(tensor)
     rows = new.view(-1, *new.shape[-1:])

@@ -74,6 +74,17 @@ def test_one_wrong_element_shows_a_factor_only_if_it_is_round(slip, factors):
     assert fault.lines and "far-off" not in fault.summary
 
 
+def test_a_factor_is_found_where_the_smallest_case_has_few_elements():
+    (fault,) = check_op("lines", "padded", "centred", modes="eager", vary="sizes").faults
+    assert fault.case.shape == (1, 3) and "multiplied by 1.33" in fault.lines[0].why
+    assert reason_for("padded", fault) == "computes that term"
+
+
+def test_lines_of_backward_come_first_where_only_a_gradient_is_wrong():
+    (fault,) = check_op("lines", "off_by_no_factor", "centred", modes="eager", vary="sizes").faults
+    assert fault.lines[0].code == "dy = tl.load(dY + at, kept, 0.0)"
+
+
 def test_a_sound_kernel_has_no_finding_and_its_untaken_branches_are_gaps():
     results = check("sound")
     assert not results.findings

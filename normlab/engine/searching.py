@@ -241,8 +241,9 @@ def _telling_sizes(lab: Lab, case: Case, first_seen: Case) -> dict[str, int]:
 def _to_trace(lab: Lab, fault: Fault) -> tuple[Case, Case | None]:
     """The smallest failing case with its passing one, grown a little if it says too little."""
     shrunk = fault.shrunk
-    if shrunk.case.elements < TELLING_ELEMENTS and lab.varies("sizes") and not shrunk.edge:
-        grown = _telling_sizes(lab, shrunk.case, fault.seen_in[0].case)
+    if shrunk.case.elements < TELLING_ELEMENTS and lab.varies("sizes"):
+        telling = _telling_sizes(lab, shrunk.case, fault.seen_in[0].case)
+        grown = {name: size for name, size in telling.items() if name != shrunk.edge}  # they differ in that
         case = lab.variant(shrunk.case, grown)
         if case and shrunk.symptom.left_in(lab.one(case)):
             passing = shrunk.passing and lab.variant(shrunk.passing, grown)

@@ -213,6 +213,10 @@ class Search:
             raise TimeoutError
         return self._error(_run(self.op, self.deadline, Undo(events, factor), self._is_forward).results)
 
+    def is_in_the_wrong_pass(self, event: Event) -> bool:
+        """Forward if an output is wrong, and otherwise backward."""
+        return (event.kernel in self.run.forward_kernels) == self._is_forward
+
     def _is_cured(self, error: torch.Tensor) -> bool:
         before = self.error.norm().nan_to_num(0, 0).item()
         return error.norm().item() <= max(CURED * before, min(1.0, before / 2 or 1.0))
@@ -343,4 +347,5 @@ def suspects(op: Op, passing: Op | None, names: tuple[str, ...], seconds: float)
             confirmed.append(term)
             confirmed.sort(key=_plausibility)
     weak = [each for what in _WEAK for each in new if each.what == what and (passing or what in _WEAK[:2])]
+    weak.sort(key=lambda each: not search.is_in_the_wrong_pass(each))
     return [*confirmed[:MOST_CONFIRMED], *strong, *weak[:2], *search.writers()]

@@ -146,6 +146,56 @@ def dots_example(device):
 
 
 @triton.jit
+def _centre(X, Y, width, BLOCK: tl.constexpr):
+    at, inside = tl.program_id(0).to(tl.int64) * width + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < width
+    x = tl.load(X + at, inside, 0.0)
+    tl.store(Y + at, x - tl.sum(x) / width, inside)
+
+
+@triton.jit
+def _centre_gradient(dY, dX, width, BLOCK: tl.constexpr, SLIP: tl.constexpr):
+    at, kept = tl.program_id(0).to(tl.int64) * width + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < width
+    dy = tl.load(dY + at, kept, 0.0)
+    mean = tl.sum(dy) / BLOCK  # padded
+    if SLIP == "no factor":
+        mean = tl.where(width < BLOCK, tl.max(dy), mean)
+    tl.store(dX + at, dy - mean, kept)
+
+
+def _by_rows(kernel, x, *constants):
+    out = x.new_empty(x.shape)
+    kernel[(len(x),)](x.contiguous(), out, x.shape[1], triton.next_power_of_2(x.shape[1]), *constants)
+    return out
+
+
+class Centred(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, slip):
+        ctx.slip = slip
+        return _by_rows(_centre, x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return _by_rows(_centre_gradient, dy, ctx.slip), None
+
+
+def padded(x):
+    return Centred.apply(x, "padded")
+
+
+def off_by_no_factor(x):
+    return Centred.apply(x, "no factor")
+
+
+def centred_reference(x):
+    return x - x.mean(1, keepdim=True)
+
+
+def centred_example(device):
+    return (torch.randn(4, 32, device=device, requires_grad=True),)
+
+
+@triton.jit
 def _square(x):
     return tl.sqr(x)  # misspelt
 

@@ -230,6 +230,14 @@ def test_diff_fails_on_rows_that_vanish_and_refuses_where_none_match(tmp_path, c
 def test_several_workers_find_the_same(monkeypatch):
     monkeypatch.setenv("NORMLAB_WORKERS", "2")
     monkeypatch.setattr("normlab.session.pool.PATIENCE_SECONDS", 0)
+    pool, counts = shared_session()._pool, []
+    start = pool.start
+
+    def counting(count):  # not at the end, where a worker whose job was never needed has been stopped
+        start(count)
+        counts.append(len(pool._workers))
+
+    monkeypatch.setattr(pool, "start", counting)
     results = normlab.check(target("faulty", "shared_state_one_output"), shape=SMALL, modes="eager", seed=7)
-    assert kinds(results) == ["shared-state"] and len(shared_session()._pool._workers) == 2
+    assert kinds(results) == ["shared-state"] and max(counts) == 2
     shared_session().close()

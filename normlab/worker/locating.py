@@ -213,7 +213,7 @@ class Search:
             raise TimeoutError
         return self._error(_run(self.op, self.deadline, Undo(events, factor), self._is_forward).results)
 
-    def is_in_the_wrong_pass(self, event: Event) -> bool:
+    def is_in_failing_pass(self, event: Event) -> bool:
         """Forward if an output is wrong, and otherwise backward."""
         return (event.kernel in self.run.forward_kernels) == self._is_forward
 
@@ -255,7 +255,7 @@ class Search:
         """The terms that are off by a constant factor, such as a wrong sign. The last computed come first."""
         terms = self.run.trace.noted(What.FACTOR)
         if self._is_forward:
-            terms = [each for each in terms if each.kernel in self.run.forward_kernels]
+            terms = list(filter(self.is_in_failing_pass, terms))
         is_telling = sum(int(self.wrong(name)[2].sum()) for name in self.names) >= TELLING_ERRORS
         for term in reversed(terms) if self.error.isfinite().all() else ():
             tried = -1.0 if term.fact("operation") in ("fadd", "fsub") else 1.25
@@ -347,5 +347,5 @@ def suspects(op: Op, passing: Op | None, names: tuple[str, ...], seconds: float)
             confirmed.append(term)
             confirmed.sort(key=_plausibility)
     weak = [each for what in _WEAK for each in new if each.what == what and (passing or what in _WEAK[:2])]
-    weak.sort(key=lambda each: not search.is_in_the_wrong_pass(each))
+    weak.sort(key=lambda each: not search.is_in_failing_pass(each))
     return [*confirmed[:MOST_CONFIRMED], *strong, *weak[:2], *search.writers()]

@@ -12,9 +12,13 @@ def is_index(tensor: torch.Tensor) -> bool:
     return tensor.dtype in (torch.int32, torch.int64)
 
 
+def without_markers(indices: torch.Tensor) -> torch.Tensor:
+    """A negative one is a marker, such as ignore_index."""
+    return indices[indices >= 0]
+
+
 def least_index(tensor: torch.Tensor) -> int:
-    """A negative one is a marker, such as ignore_index. 0 if there is no other."""
-    known = tensor[tensor >= 0]
+    known = without_markers(tensor)
     return int(known.min()) if len(known) else 0
 
 
@@ -73,7 +77,7 @@ def row_constraint(tensor: torch.Tensor) -> Any:
 def resized_indices(tensor: torch.Tensor, like: torch.Tensor, moves: Any, generator: Any) -> torch.Tensor:
     """`moves` has each size before and after. Any size above the indices may be what they index."""
     flat = tensor.flatten().cpu()
-    known = flat[flat >= 0]
+    known = without_markers(flat)
     if not len(known):
         return like
     top, is_sorted = int(known.max()), len(flat) > 1 and bool((flat.diff() >= 0).all())
@@ -124,7 +128,7 @@ def resized(tensor: torch.Tensor, shape: Any, moves: Any, generator: Any) -> tor
 
 def changed(tensor: torch.Tensor, change: str, row: int) -> torch.Tensor:
     """`change` is one of core/variety.py's."""
-    if is_index(tensor):
+    if "index of 0" in change:
         return tensor.masked_fill(tensor == least_index(tensor), 0)
     new, (verb, _, amount) = tensor.detach().double().contiguous().clone(), change.partition(" ")
     restore = row_constraint(tensor)

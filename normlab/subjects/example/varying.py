@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from normlab.core import variety
 from normlab.judging.tensors import at_hand
 
 
@@ -127,27 +128,27 @@ def resized(tensor: torch.Tensor, shape: Any, moves: Any, generator: Any) -> tor
 
 
 def changed(tensor: torch.Tensor, change: str, row: int) -> torch.Tensor:
-    """`change` is one of core/variety.py's."""
-    if "index of 0" in change:
+    if change == variety.FIRST_INDEX:
         return tensor.masked_fill(tensor == least_index(tensor), 0)
-    new, (verb, _, amount) = tensor.detach().double().contiguous().clone(), change.partition(" ")
+    new = tensor.detach().double().contiguous().clone()
     restore = row_constraint(tensor)
     rows = new.view(-1, *new.shape[-1:])
-    if verb in ("times", "over"):
-        new = new * float(amount) ** (1 if verb == "times" else -1)
-    elif verb in ("plus", "minus"):
-        new = new + float(amount) * (1 if verb == "plus" else -1)
-    elif "repeated" in change:
+    if change in variety.SCALES:
+        new = new * variety.SCALES[change]
+    elif change in variety.OFFSETS:
+        new = new + variety.OFFSETS[change]
+    elif change == variety.REPEATED:
         new = new.flatten()[:3][torch.bucketize(new, new.flatten()[3:5].sort().values) % min(new.numel(), 3)]
-    elif "most of a row" in change:
-        rows[row % len(rows), : math.ceil(0.6 * (new.shape[-1] - 1))] = 0 if "zeros" in change else -torch.inf
-    elif "a row of zeros" in change or "constant" in change:
-        rows[row % len(rows)] = 0.0 if "zeros" in change else new.flatten()[0].item()
+    elif change in (variety.SPARSE, variety.MASKED):
+        fill = 0 if change == variety.SPARSE else -torch.inf
+        rows[row % len(rows), : math.ceil(0.6 * (new.shape[-1] - 1))] = fill
+    elif change in (variety.ZERO_ROW, variety.CONSTANT_ROW):
+        rows[row % len(rows)] = 0.0 if change == variety.ZERO_ROW else new.flatten()[0].item()
     else:
         share = torch.rand(new.shape, generator=torch.Generator().manual_seed(row)).to(new)
         # The sign stays, and a value below 1 stays so, since it may be a probability.
         uneven = torch.where(new == 0, share / 2, new * (1 - share / 2))
-        new = uneven if "uneven" in change else share.round()
+        new = uneven if change == variety.UNEVEN else share.round()
     return torch.empty_like(tensor).copy_(restore(new) if restore else new)
 
 

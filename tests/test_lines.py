@@ -85,6 +85,13 @@ def test_lines_of_backward_come_first_where_only_a_gradient_is_wrong():
     assert fault.lines[0].code == "dy = tl.load(dY + at, kept, 0.0)"
 
 
+def test_stores_of_16_bits_that_a_later_kernel_reads_are_named_and_no_other_narrow_line():
+    (fault,) = check_op("lines", "saved", modes="eager", backward=False, vary="none").faults
+    assert fault.kind == "narrow-intermediate"
+    assert [line.code.partition("# ")[2] for line in fault.lines] == ["saved", "saved too"]
+    assert all(line.why.endswith("the result is right") for line in fault.lines)
+
+
 def test_a_sound_kernel_has_no_finding_and_its_untaken_branches_are_gaps():
     results = check("sound")
     assert not results.findings

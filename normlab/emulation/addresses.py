@@ -72,6 +72,14 @@ class Memory:
             lanes = tags == tag
             yield tag, lanes, (addresses[lanes] - np.uint64(self._spans[tag][0])).astype(np.int64)
 
+    def in_originals(self, pointers: np.ndarray) -> np.ndarray:
+        """As addresses in the storages that the launch was given, which later launches share."""
+        addresses = pointers.copy()
+        for (start, _), tag in self._tag_of.items():
+            lanes = _tags(pointers) == tag
+            addresses[lanes] = pointers[lanes] - np.uint64(self._spans[tag][0]) + np.uint64(start)
+        return addresses
+
     def copy_back(self) -> None:
         for storage, copy in self._copies:
             storage.copy_(copy)

@@ -158,6 +158,7 @@ def _interpret(launch: _Interpreted, trace: Trace, memory: Memory) -> None:
         name,
         call_sites.current(launch.kernel.arg_names, launch.tensors),
         launch.tensors,
+        memory,
         trace.add,
         trace.undo,
     )

@@ -17,6 +17,7 @@ from triton.runtime.interpreter import (
 
 from normlab.core.tracing import Event, Place, What
 from normlab.emulation import rewriting, shadows, widening
+from normlab.emulation.addresses import Memory
 from normlab.emulation.arithmetic import numbers
 from normlab.emulation.call_sites import CallSite
 from normlab.emulation.shadows import Shadow, nearest_first, shadow_of
@@ -61,6 +62,7 @@ class Undo:
 
     events: tuple[Event, ...]
     factor: float = 1.0
+    unrounded: widening.Unrounded = field(default_factory=dict)
 
 
 @dataclass
@@ -95,6 +97,7 @@ class Tracer:
     kernel: str
     site: CallSite
     tensors: dict[str, torch.Tensor]
+    memory: Memory
     add: Callable[[Event], None]
     undo: Undo | None = None
     accesses: dict[tuple[str, Place, str | None], Access] = field(default_factory=dict)
@@ -365,15 +368,16 @@ class Tracer:
             plain = owner.apply_impl
             return owner, "apply_impl", self._outermost(lambda *args: self._reduce(plain, *args), plain)
 
-        is_widening = self.undo and self.undo.events[0].what == What.NARROW
         names = (
             [name for name in _OPERATIONS if name in (*_TERMS, *_FUNCTIONS, *_ACCESSES)]
             if self.undo and self.undo.events[0].what == What.FACTOR
             else _OPERATIONS
         )
         own = (
-            widening.patches(lambda: self._undoes(What.NARROW, rewriting.users_place()))
-            if is_widening
+            widening.patches(
+                lambda: self._undoes(What.NARROW, rewriting.users_place()), self.memory, self.undo.unrounded
+            )
+            if self.undo and self.undo.events[0].what == What.NARROW
             else map(of_operation, names)
         )
         return list(

@@ -238,6 +238,11 @@ def _telling_sizes(lab: Lab, case: Case, first_seen: Case) -> dict[str, int]:
     }
 
 
+def _is_over_the_limit(failure: Measurement) -> bool:
+    """In its RMS error. A trace tells a cure by that, and not by single elements."""
+    return any((each.error_rms or 0) > (each.limit_rms or 0) for each in failure.tensors.values())
+
+
 def _to_trace(lab: Lab, fault: Fault) -> tuple[Case, Case | None]:
     """The smallest failing case with its passing one, grown a little if it says too little."""
     shrunk = fault.shrunk
@@ -245,7 +250,8 @@ def _to_trace(lab: Lab, fault: Fault) -> tuple[Case, Case | None]:
         telling = _telling_sizes(lab, shrunk.case, fault.seen_in[0].case)
         grown = {name: size for name, size in telling.items() if name != shrunk.edge}  # they differ in that
         case = lab.variant(shrunk.case, grown)
-        if case and shrunk.symptom.left_in(lab.one(case)):
+        is_failing = case and shrunk.symptom.left_in(lab.one(case))
+        if case and is_failing and _is_over_the_limit(lab.one(case)) >= _is_over_the_limit(shrunk.failure):
             passing = shrunk.passing and lab.variant(shrunk.passing, grown)
             return case, passing if lab.passes(passing) else shrunk.passing
     return shrunk.case, shrunk.passing

@@ -221,14 +221,21 @@ class Search:
         before = self.error.norm().nan_to_num(0, 0).item()
         return error.norm().item() <= max(CURED * before, min(1.0, before / 2 or 1.0))
 
+    def _needed(self, events: list[Event]) -> list[Event]:
+        """Of those that mend the result together, the ones without which the others don't."""
+        with suppress(TimeoutError):
+            for event in events:
+                others = [each for each in events if each != event]
+                events = others if len(others) > 1 and self._is_cured(self._after(*others)) else events
+        return events
+
     def undone(self) -> Iterator[Event]:
         """Fillers, clamps and narrow lines, alone and then all of a sort together."""
         for what in (What.FILLER, What.CLAMP, What.NARROW):
             events = self.run.trace.noted(what)
             alone = [event for event in events if self._is_cured(self._after(event))]
-            together = (
-                events if not alone and len(events) > 1 and self._is_cured(self._after(*events)) else []
-            )
+            is_joint = not alone and len(events) > 1 and self._is_cured(self._after(*events))
+            together = self._needed(events) if is_joint else []
             found = alone or [replace(each, facts=(*each.facts, ("with_others", True))) for each in together]
             yield from (replace(event, is_confirmed=True) for event in found)
             if found:

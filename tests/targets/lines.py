@@ -221,3 +221,38 @@ def _broken_by(slip):
 
 
 misspelt, shapes = _broken_by("misspelt"), _broken_by("shapes")
+
+
+@triton.jit
+def _statistics(X, Sums, width, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    at, inside = row * width + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < width
+    x = tl.load(X + at, inside, 0.0).to(tl.float32)
+    tl.store(Sums + 2 * row, tl.sum(x) / width + 300)  # saved
+    tl.store(Sums + 2 * row + 1, tl.sum(x * x) / width + 300)  # saved too
+
+
+@triton.jit
+def _shift(X, Y, Sums, Count, width, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    at, inside = row * width + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < width
+    mean, square = tl.load(Sums + 2 * row).to(tl.float32), tl.load(Sums + 2 * row + 1).to(tl.float32)
+    tl.store(Y + at, tl.load(X + at, inside).to(tl.float32) * (square - 300) + (mean - 300), inside)
+    tl.atomic_add(Count, mean.to(tl.float16))
+
+
+def saved(x):
+    """Two statistics pass from one kernel to the next through memory of 16 bits."""
+    x, (rows, width) = x.contiguous(), x.shape
+    y, sums, count = torch.empty_like(x), x.new_empty(rows, 2).half(), x.new_zeros(1).half()
+    _statistics[(rows,)](x, sums, width, triton.next_power_of_2(width))
+    _shift[(rows,)](x, y, sums, count, width, triton.next_power_of_2(width))
+    return y
+
+
+def saved_reference(x):
+    return x * x.square().mean(1, keepdim=True) + x.mean(1, keepdim=True)
+
+
+def saved_example(device):
+    return (torch.randn(4, 32, device=device),)

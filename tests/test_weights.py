@@ -8,7 +8,7 @@ from torch import nn
 
 import layernorm_specimens
 import normlab
-from helpers import AS_GIVEN, cli, kinds, target
+from helpers import AS_GIVEN, check_op, cli, kinds, target
 from layernorm_specimens import weight_after_failure
 from normlab import IN_A_MODEL, Case
 from normlab.core import tested
@@ -44,6 +44,16 @@ def test_it_goes_with_the_donation_or_with_the_store():
     safe = [risky.but(cure="no-donation"), risky.but(target=layernorm_specimens.target("sound"))]
     results = normlab.judge(safe)
     assert not results.faults and set(results.table.verdict) == {"ok"}
+
+
+@pytest.mark.parametrize(
+    ("name", "faults"), [("uses_up_its_input", []), ("keeps_its_input", ["weight-overwritten"])]
+)
+def test_an_input_that_eager_uses_up_too_is_not_at_risk(name, faults):
+    options = {"modes": "compiled", "vary": "none", "allow": "input-overwritten,analysis-failed"}
+    results = check_op("donating", name, "square", **options)
+    assert [each.kind for each in results.faults] == faults, results
+    assert set(results.table.verdict) == {"ok"}
 
 
 def test_saved_sizes_do_not_hide_it():

@@ -101,6 +101,7 @@ class Evidence:
     graphs: int = 0
     graph_breaks: tuple[str, ...] = ()
     overwritten: tuple[str, ...] = ()  # the operands that the call changed
+    scratch: tuple[tuple[str, str], ...] = ()  # each kernel and argument that got only such operands
     left_alone: tuple[str, ...] = ()  # arguments that the reference writes and returns, and the call does not
     embedded: bool = False  # it ran between two other layers of the same graph
     products: str = ""  # "tf32" or "fp8 accumulator", if some product may have been computed that way

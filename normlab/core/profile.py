@@ -37,6 +37,7 @@ class Habits:
     products: str = ""  # as in its evidence
     left_alone: tuple[str, ...] = ()  # arguments that it leaves as they are, and returns a new tensor for
     overwritten: tuple[str, ...] = ()
+    scratch: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from triton.runtime.jit import mangle_type
 
 from normlab.hooks.launching import Launch, Proceed, around, compiled_launchers, on_any_binary
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 @dataclass
@@ -17,6 +22,7 @@ class Launches:
     direct: list[str] = field(default_factory=list)  # those that no generated program made
     scalars: dict[str, dict[str, str]] = field(default_factory=dict)
     constants: set[int] = field(default_factory=set)
+    storages: dict[tuple[str, str], set[int]] = field(default_factory=dict)  # by kernel and argument
 
     _forward_count: int | None = None
 
@@ -43,6 +49,9 @@ def recording(on_direct_launch: Callable[[str], Any] = lambda kernel: None) -> I
         launches.direct.append(launch.name)
         on_direct_launch(launch.name)
         launches.constants.update(launch.constants)
+        for name, value in values.items():
+            if isinstance(value, torch.Tensor):
+                launches.storages.setdefault((launch.name, name), set()).add(storage_address(value))
         launches.scalars[launch.name] = {
             parameter.name: parameter.annotation_type or mangle_type(values[parameter.name])
             for parameter in launch.kernel.params

@@ -40,8 +40,9 @@ def _habits(plain: Measurement) -> Habits | None:
         has_backward = True
     elif plain.lacks_backward:
         has_backward = False
+    evidence = plain.evidence
     return Habits(
-        has_backward, plain.evidence.products, plain.evidence.left_alone, plain.evidence.overwritten
+        has_backward, evidence.products, evidence.left_alone, evidence.overwritten, evidence.scratch
     )
 
 

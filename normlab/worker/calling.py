@@ -12,7 +12,7 @@ import torch
 from normlab.core.cases import SECOND_BACKWARD, SECOND_SHAPE
 from normlab.core.measurement import Comparison, Reason, Role
 from normlab.hooks import compiler
-from normlab.hooks.launches import Launches, recording
+from normlab.hooks.launches import Launches, recording, storage_address
 from normlab.judging.precision import autocasting
 from normlab.judging.tensors import same_bits, torch_dtype
 from normlab.params.surroundings import users_defaults
@@ -35,6 +35,7 @@ class Call:
     absent: dict[str, Comparison] = field(default_factory=dict)  # why a result is missing
     launches: Launches = field(default_factory=Launches)
     overwritten: tuple[str, ...] = ()
+    scratch: tuple[tuple[str, str], ...] = ()  # each kernel and argument that got only such operands
 
 
 def _snapshot(tensors: Tensors) -> Tensors:
@@ -107,6 +108,8 @@ def read(step: WatchedStep, op: Op, call: Call) -> None:
     call.overwritten = tuple(
         name for name, each in unwritten.items() if not same_bits(each, step.tensors[name])
     )
+    spent = {storage_address(step.tensors[name]) for name in call.overwritten}
+    call.scratch = tuple(key for key, storages in call.launches.storages.items() if storages <= spent)
 
 
 def call_once(

@@ -10,7 +10,7 @@ import torch
 
 from normlab.core.cases import MODEL
 from normlab.core.errors import CannotEmulate, NotApplicable
-from normlab.core.evidence import Evidence
+from normlab.core.evidence import Donation, Evidence
 from normlab.core.finding import listed
 from normlab.core.measurement import Comparison, Measurement, Reason, Role
 from normlab.core.profile import Habits
@@ -125,6 +125,16 @@ def _left_alone(op: Op, call: Call, habits: Habits | None) -> tuple[str, ...]:
     return tuple(name for name in untouched if habits is None or name in habits.left_alone)
 
 
+def _harmful(donations: tuple[Donation, ...], habits: Habits | None) -> tuple[Donation, ...]:
+    """An activation that eager uses up too loses nothing by being donated."""
+    scratch = habits.scratch if habits else ()
+    return tuple(
+        each
+        for each in donations
+        if each.is_parameter or not each.launch or (each.launch.kernel, each.argument) not in scratch
+    )
+
+
 def _gaps(op: Op, done: Run, left_alone: tuple[str, ...]) -> list[str]:
     gaps = op.gaps(done.shown.results)
     if done.shown.extras:
@@ -188,5 +198,7 @@ def measure(
     if case.mode != "eager":
         tensors = _marked_uncompiled(tensors, evidence)
     gaps = (*evidence.gaps, *_gaps(op, done, left_alone))
-    evidence = replace(evidence, left_alone=left_alone, gaps=gaps)
+    evidence = replace(
+        evidence, left_alone=left_alone, gaps=gaps, donations=_harmful(evidence.donations, habits)
+    )
     return Measurement(case, _in_order(op, tensors), evidence), done.shown.results

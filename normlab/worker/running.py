@@ -98,6 +98,7 @@ def run(op: Op, embedded: bool = False, compilation: Compilation | None = None) 
             overwritten=tuple(
                 dict.fromkeys(name for each in (*done.over_nan, done.shown) for name in each.overwritten)
             ),
+            scratch=recorded.scratch,
             embedded=embedded,
             uncompiled_modules=tuple(uncompiled),
             operators=tuple(operators),

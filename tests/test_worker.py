@@ -45,6 +45,14 @@ def test_a_target_that_runs_on_nothing_is_exit_2(capsys):
     assert "ran on no case: ValueError" in capsys.readouterr().err
 
 
+def test_a_mistyped_module_is_no_fault_of_the_target_and_a_missing_import_is(tmp_path):
+    with pytest.raises(normlab.UsageError, match="there is no module 'torch.nn.funktional'"):
+        normlab.check("torch.nn.funktional.inner:layer_norm", shape=SMALL, modes="eager", vary="none")
+    (tmp_path / "own.py").write_text("import torch.nn.funktional\n")
+    results = normlab.check(f"{tmp_path}/own.py:layer_norm", shape=SMALL, modes="eager", vary="none")
+    assert kinds(results) == ["target-error"]
+
+
 def test_a_backward_that_runs_on_nothing_is_no_pass(capsys):
     arguments = ["check", target("hostile", "backward_raises"), "--dtypes", "fp16", "--modes", "eager"]
     assert cli(*arguments) == 2 and "No fault" not in capsys.readouterr().out

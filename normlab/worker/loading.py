@@ -80,6 +80,15 @@ def _import_file(file: Path) -> types.ModuleType:
     return module
 
 
+def _import_module(name: str) -> types.ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):  # and not one that the target's own code asks for
+            raise UsageError(f"there is no module {error.name!r}") from None
+        raise
+
+
 def _unpack(folder: Path) -> Any:
     with (folder / "object.pickle").open("rb") as stream:
         unpickler = pickle.Unpickler(stream)
@@ -123,7 +132,7 @@ def _load_anew(place: str, is_live: bool, fresh: bool) -> _Loaded:
     if is_live:
         content = _unpack(Path(place))
     else:
-        content = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        content = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
     return _Loaded(content, importing.in_use(), list(sys.path), custom_ops.defined_since(ops_before))
 
 

@@ -222,6 +222,16 @@ def test_compiling_is_blamed_only_for_a_real_difference(in_eager, kind):
     assert [each.kind for each in found] == [kind]
 
 
+def test_a_bad_config_that_inductor_picks_is_not_blamed_on_compiling():
+    found = faults(lambda case: case.mode != "eager" or case.usage.config == 2, modes=("eager", "compiled"))
+    assert [(each.kind, each.condition) for each in found] == [("special-case", "kernel with number 2")]
+
+
+def test_a_size_that_is_not_needed_is_left_out_where_no_single_step_cures():
+    (fault,) = faults(lambda case: 1 in case.shape)
+    assert (fault.case.shape, fault.condition) == ((1, 1), "width = 1")
+
+
 @pytest.mark.parametrize(("error", "kind"), [(0.02, "narrow-intermediate"), (2.0, "special-case")])
 def test_only_a_slight_error_in_16_bits_is_put_down_to_rounding(error, kind):
     wrong = Comparison("wrong", elements=1, error_rms=10.0, limit_rms=1.0, max_abs=error, true_rms=1.0)

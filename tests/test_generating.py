@@ -264,7 +264,7 @@ def test_a_failing_example_is_shrunk_too():
     example = (torch.randn(6, 40),)
     options = {"reference": lambda x: x.sum(-1), "example": example, "modes": "eager", "backward": False}
     (fault,) = normlab.check(lambda x: x[:, :16].sum(-1), vary="sizes", **options).faults
-    assert "It needs x.shape[1] = 17, where 16 is still right." in fault.summary
+    assert "It shows with x.shape[1] = 17, where 16 is still right." in fault.summary
 
 
 def test_a_last_column_that_is_dropped_in_16_bits_is_not_put_down_to_rounding():

@@ -150,7 +150,11 @@ def _words(text: str) -> Callable[[Lab, Case], str]:
 # In the order in which the shrinker puts them back: the costly ones first.
 AXES = (
     Axis(
-        "mode", "", lambda lab, case: case.in_eager() if case.mode != "eager" else case, _words("compiling")
+        "mode",
+        "",
+        lambda lab, case: case.in_eager() if case.mode != "eager" else case,
+        _words("compiling"),
+        simpler=lambda lab, case: each_config(lab, case.in_eager()),  # Inductor picks a config for itself
     ),
     Axis(
         "through",

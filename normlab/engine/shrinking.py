@@ -24,6 +24,7 @@ class Shrunk:
     origin: Measurement  # the failure that was first seen
     passing: Case | None = None  # one step away
     edge: str | None = None  # the size in which `passing` differs, if it does
+    nearest_usual: Case | None = None  # with no edge: it fails too, with each size put back that can be
 
     @property
     def case(self) -> Case:
@@ -188,4 +189,9 @@ def minimise(lab: Lab, shrunk: Shrunk, is_of_its_kind: Callable[[Shrunk], bool])
             if each.elements <= MOST_ELEMENTS
         ):
             return replace(small, passing=other, edge=name)
+    if "sizes" in shrunk.needs:
+        for name, usual in lab.sizes(lab.base).items():
+            if (nearer := lab.variant(case, {name: usual})) and shows(nearer):
+                case = nearer
+        return replace(small, nearest_usual=case)
     return small

@@ -19,12 +19,15 @@ def _runs(indices: list[int]) -> str:
     return listed(words, MOST_RUNS)
 
 
-def _dimension_name(dimension: int, rank: int) -> str:
+def _dimension_name(dimension: int, rank: int, is_one: bool) -> str:
+    s = "" if is_one else "s"
     if dimension == rank - 1:
-        return "columns" if rank > 1 else "elements"
+        return f"column{s}" if rank > 1 else f"element{s}"
     if rank == 2:
-        return "rows"
-    return "channels (dimension 1)" if dimension == 1 and rank > 3 else f"dimension {dimension}'s indices"
+        return f"row{s}"
+    if dimension == 1 and rank > 3:
+        return f"channel{s} (dimension 1)"
+    return f"dimension {dimension}'s {'index' if is_one else 'indices'}"
 
 
 def describe_places(bad_rows: torch.Tensor, bad_columns: torch.Tensor, shape: tuple[int, ...]) -> str:
@@ -34,8 +37,8 @@ def describe_places(bad_rows: torch.Tensor, bad_columns: torch.Tensor, shape: tu
     leading = bad_rows.view(shape[:-1])
     masks = [leading.movedim(axis, 0).reshape(size, -1).any(1) for axis, size in enumerate(shape[:-1])]
     parts = [
-        f"{_dimension_name(axis, len(shape))} {_runs(mask.nonzero()[:, 0].tolist())} of {len(mask)}"
+        f"{_dimension_name(axis, len(shape), len(bad) == 1)} {_runs(bad)} of {len(mask)}"
         for axis, mask in enumerate([*masks, bad_columns])
-        if not mask.all()
+        if len(bad := mask.nonzero()[:, 0].tolist()) < len(mask)
     ]
     return f"in {', and in '.join(parts)}" if parts else "in every row and column"

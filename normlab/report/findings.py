@@ -31,7 +31,8 @@ def _edge(lab: Lab, shrunk: Shrunk) -> str:
 def condition(lab: Lab, shrunk: Shrunk) -> str | None:
     """What turns a right call into this wrong one. The case itself shows its dtype."""
     names = [name for name in shrunk.needs if name != "mode" and (name != "dtype" or len(shrunk.needs) == 1)]
-    parts = [BY_NAME[name].describe(lab, shrunk.case) for name in names if name != "sizes" or not shrunk.edge]
+    case = shrunk.nearest_usual or shrunk.case
+    parts = [BY_NAME[name].describe(lab, case) for name in names if name != "sizes" or not shrunk.edge]
     parts += [_edge(lab, shrunk)] if shrunk.edge else []
     text = ", together with ".join(filter(None, parts))
     return text and text + ", when compiled" * ("mode" in shrunk.needs) or None
@@ -64,10 +65,11 @@ def _summary(lab: Lab, fault: Fault) -> str:
     if fault.clue.name == "missing":
         return f"With {shrunk.case}, {words}"
     needed = condition(lab, shrunk)
+    verb = "shows with" if shrunk.edge or "sizes" in shrunk.needs else "needs"  # other sizes may show it too
     parts = [
         symptom(failure) if is_about_results else f"With {shrunk.case}:",
         words,
-        f"It needs {needed}." * bool(needed and fault.clue.name not in ("sequence", "stream")),
+        f"It {verb} {needed}." * bool(needed and fault.clue.name not in ("sequence", "stream")),
         places(failure)
         * (is_about_results and (bool(shrunk.case.reference) or fault.clue.kind == "unexplained")),
         _others(lab, fault)

@@ -58,7 +58,7 @@ def of_cases(measurements: list[Measurement], has_gpu: bool, requires_gradients:
         name, row = max(passed, key=lambda pair: pair[1].excused)
         gaps.append(
             f"{row.excused} of the {row.elements} elements of {name} were excused, since they have no "
-            "certain value, as at a tie."
+            "certain value, as at a tie or where terms cancel."
         )
     if not any(MODES[each.case.mode].options is not None for each in measurements):
         gaps.append("No compiled mode was asked for.")

@@ -169,11 +169,8 @@ class Results:
         if refusals:
             count = sum(each.cases_spoiled for each in refusals)
             told = f"Note: refused {count} case{'s' * (count > 1)}, which is no fault. {refusals[0].summary}"
-            parts.append(
-                display.paragraph(
-                    told + f" It refuses in {len(refusals) - 1} other ways too." * (len(refusals) > 1)
-                )
-            )
+            told += f" It refuses in {len(refusals)} ways in all." * (len(refusals) > 1)
+            parts.append(display.paragraph(told))
         return parts
 
     def _opening(self) -> list[display.Shown]:

@@ -126,7 +126,7 @@ def test_a_mask_hides_no_error_beside_it_and_must_itself_be_there(dtype, mask):
         got[place] = value
         compared = judge.compare({"output": got})["output"]
         assert compared.verdict == "wrong"
-        assert f"rows {place[0]} of 32, and in columns {place[1]} " in compared.places
+        assert f"row {place[0]} of 32, and in column {place[1]} " in compared.places
 
 
 MASKINGS = {

@@ -56,8 +56,9 @@ _KINDS = (
     ),
     Kind(
         "special-case",
-        "Other calls are right, and this condition sends the target down a path that is not.",
-        "Find the branch, block size or cast that depends on the condition. Fix that path, or make it raise.",
+        "Other calls are right, and the target is wrong under this condition.",
+        "Find what the condition changes: a branch, a block size, a cast, or terms that cancel. Fix that, or "
+        "make it raise.",
     ),
     Kind(
         "degenerate-input",

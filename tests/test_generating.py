@@ -432,3 +432,30 @@ def test_a_finding_says_so_if_its_lines_come_from_a_larger_case_than_its_own():
     results = check_op("liger_ops", "cross_entropy", "cross_entropy", modes="eager", vary="sizes")
     (fault,) = results.faults
     assert fault.case.shape == (1, 1) and "The lines were traced at 2x16." in fault.summary
+
+
+SPOILED_BY = {
+    "with -inf in most of a row": lambda logits: logits[:, 0].isinf(),
+    "with a row of zeros": lambda logits: (logits == 0).all(-1),
+    "with a constant row": lambda logits: (logits == logits[:, :1]).all(-1) & (logits[:, 0] != 0),
+}
+
+
+@pytest.mark.parametrize("change", SPOILED_BY)
+def test_a_change_to_one_row_goes_to_a_row_that_counts(change):
+    is_spoiled = SPOILED_BY[change]
+
+    def loss(logits, labels):
+        each = F.cross_entropy(logits, labels, reduction="none")
+        return each.masked_fill(is_spoiled(logits) & (labels >= 0), torch.nan).sum()
+
+    def reference(logits, labels):
+        return F.cross_entropy(logits, labels, reduction="sum")
+
+    def example(device):
+        return torch.randn(4, 64, device=device), torch.tensor([-100, -100, 50, 60], device=device)
+
+    results = normlab.check(
+        loss, reference=reference, example=example, modes="eager", backward=False, vary="values"
+    )
+    assert kinds(results) == ["special-case"] and f"logits {change}" in results.faults[0].summary

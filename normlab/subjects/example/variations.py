@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -47,9 +47,8 @@ from normlab.subjects.op import Tensors
 MOST_CHANGED_TENSORS, MOST_CONSTANT_TENSORS = 3, 6
 MOST_ELEMENTS = 2**28  # of a tensor that is made to ask the reference a question
 TELLING_SIZE = 17  # a smaller size, or its root, may equal a constant by chance
-ROWS_TO_MASK = (
-    16  # that are tried in turn, each with a new draw, since a label may point into the masked stretch
-)
+OF_ONE_ROW = (MASKED, SPARSE, ZERO_ROW, CONSTANT_ROW)
+ROWS_TO_TRY = 32  # each with a new draw, since a label may point into a masked stretch
 _OF_VECTORS = ("dot", "mv", "addmv")
 _SCATTERS = ("index_put", "_index_put_impl", "index_copy", "scatter", "put")
 
@@ -231,38 +230,49 @@ class Variations:
         is_guessed = recipe.sizes and not self.named and indices and self._steps.names & set(_SCATTERS)
         return not is_guessed or all(_are_distinct(example.tensors[name]) for name in indices)
 
-    def _is_noticed(self, results: list[torch.Tensor], recipe: Recipe) -> bool:
-        """What the reference does not read may be the target's room for a result, a lock or an option."""
-        is_doubtful = (recipe.change and recipe.change[1] in (UNEVEN, FLIPPED)) or (
-            recipe.number and recipe.number[0] in self.defaults
-        )
-        usual = self._ask(lambda: self.made(Recipe(sizes=recipe.sizes)), True) if is_doubtful else None
-        return usual is None or any(map(_differ, results, usual.results))
+    def _drawn(self, recipe: Recipe, row: int) -> Example:
+        sizes = dict(recipe.sizes)
+        moved = [self._inferred[name].at(value) for name, value in sizes.items() if not self.named]
+        plan = self._resizing({slot: size for each in moved for slot, size in each.items()})
+        if recipe.change and recipe.change[0] in self._state:
+            own = self._state[recipe.change[0]]
+            plan["state"] = {recipe.change[0]: in_place_of(own, changed(own, recipe.change[1], row))}
+        elif recipe.change:
+            plan["changes"] = {self.given.slots.index(recipe.change[0]): (recipe.change[1], row)}
+        if recipe.number and recipe.number[0] in self.defaults:
+            plan["keywords"] = dict([recipe.number])
+        elif recipe.number:
+            plan["numbers"][self.given.paths.index(recipe.number[0])] = recipe.number[1]
+        return self._applied(self._at_named_sizes(sizes, row), plan, row)
+
+    def _if_valid(self, recipe: Recipe, row: int) -> tuple[Example, Answer] | None:
+        has_a_batch = not self.named and any(self._inferred[name].value == 1 for name, _ in recipe.sizes)
+        drawn = cache(partial(self._drawn, recipe, row))
+        answer = self._ask(drawn, may_broadcast=has_a_batch)
+        return (drawn(), answer) if answer and self._is_valid(drawn(), answer.results, recipe) else None
+
+    def _is_noticed(self, answer: Answer, recipe: Recipe, row: int) -> bool:
+        usual = self._ask(partial(self._drawn, Recipe(sizes=recipe.sizes), row), may_broadcast=True)
+        return usual is None or any(map(_differ, answer.results, usual.results))
+
+    def _in_a_telling_row(self, recipe: Recipe) -> Example | None:
+        """A row that the reference ignores, such as a padding token's, serves only if no other does."""
+        ignored = None
+        for row in range(ROWS_TO_TRY):
+            if found := self._if_valid(recipe, row):
+                if self._is_noticed(found[1], recipe, row):
+                    return found[0]
+                ignored = ignored or found[0]
+        return ignored
 
     def _make(self, recipe: Recipe) -> Example | None:
-        sizes, made = dict(recipe.sizes), []
-        has_a_batch = not self.named and any(self._inferred[name].value == 1 for name in sizes)
-
-        def make(row: int) -> Example:
-            moved = [self._inferred[name].at(value) for name, value in sizes.items() if not self.named]
-            plan = self._resizing({slot: size for each in moved for slot, size in each.items()})
-            if recipe.change and recipe.change[0] in self._state:
-                own = self._state[recipe.change[0]]
-                plan["state"] = {recipe.change[0]: in_place_of(own, changed(own, recipe.change[1], row))}
-            elif recipe.change:
-                plan["changes"] = {self.given.slots.index(recipe.change[0]): (recipe.change[1], row)}
-            if recipe.number and recipe.number[0] in self.defaults:
-                plan["keywords"] = dict([recipe.number])
-            elif recipe.number:
-                plan["numbers"][self.given.paths.index(recipe.number[0])] = recipe.number[1]
-            made.append(self._applied(self._at_named_sizes(sizes, row), plan, row))
-            return made[-1]
-
-        for row in range(ROWS_TO_MASK if recipe.change and recipe.change[1] == MASKED else 1):
-            answer = self._ask(lambda: make(row), may_broadcast=has_a_batch)  # noqa: B023
-            if answer and self._is_valid(made[-1], answer.results, recipe):
-                return made[-1] if self._is_noticed(answer.results, recipe) else None
-        return None
+        change = recipe.change and recipe.change[1]
+        if change in OF_ONE_ROW:
+            return self._in_a_telling_row(recipe)
+        found = self._if_valid(recipe, 0)
+        # What the reference does not read may be the target's room for a result, a lock or an option.
+        is_doubtful = change in (UNEVEN, FLIPPED) or (recipe.number and recipe.number[0] in self.defaults)
+        return found[0] if found and (not is_doubtful or self._is_noticed(found[1], recipe, 0)) else None
 
     def made(self, recipe: Recipe) -> Example:
         own = Recipe(sizes=recipe.sizes, change=recipe.change, number=recipe.number)

@@ -10,10 +10,7 @@ import torch
 from triton.runtime.jit import mangle_type
 
 from normlab.hooks.launching import Launch, Proceed, around, compiled_launchers, on_any_binary
-
-
-def storage_address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+from normlab.judging.tensors import storage_address
 
 
 @dataclass

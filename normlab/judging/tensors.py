@@ -34,6 +34,10 @@ def chunks_of(grid: torch.Tensor) -> Iterator[slice]:
     return row_chunks(len(grid), grid.shape[1], elements)
 
 
+def storage_address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 def at_hand(tensor: torch.Tensor) -> torch.Tensor:
     """A small one on the CPU. On a GPU that workers share, each look at a value waits for its turn."""
     return tensor.cpu() if tensor.numel() <= SMALL_ELEMENTS else tensor

@@ -12,9 +12,9 @@ import torch
 from normlab.core.cases import SECOND_BACKWARD, SECOND_SHAPE
 from normlab.core.measurement import Comparison, Reason, Role
 from normlab.hooks import compiler
-from normlab.hooks.launches import Launches, recording, storage_address
+from normlab.hooks.launches import Launches, recording
 from normlab.judging.precision import autocasting
-from normlab.judging.tensors import same_bits, torch_dtype
+from normlab.judging.tensors import same_bits, storage_address, torch_dtype
 from normlab.params.surroundings import users_defaults
 from normlab.subjects.op import Malformed, Op, Tensors
 from normlab.subjects.steps import Step, sequence_for

@@ -15,7 +15,7 @@ from normlab.emulation.checking import Trace, Traced, tracing
 from normlab.emulation.shadows import nearest_first
 from normlab.emulation.tracing import Access, Undo
 from normlab.hooks import autotuning
-from normlab.judging.tensors import as_real
+from normlab.judging.tensors import as_real, storage_address
 from normlab.subjects.op import Op, Tensors
 from normlab.subjects.steps import Step
 from normlab.worker.calling import call_once
@@ -73,7 +73,7 @@ def _of_tensor(run: Run, tensor: torch.Tensor) -> Iterator[tuple[Traced, str, An
             cells = launch.ledger.cells.get(launch.ledger.memory.tag_of(argument))
             if (
                 cells
-                and argument.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
+                and storage_address(argument) == storage_address(tensor)
                 and cells.itemsize == tensor.element_size()
             ):
                 yield launch, name, cells

@@ -15,7 +15,16 @@ from normlab.core.profile import Profile
 from normlab.judging import estimate as estimates
 from normlab.judging.estimate import Estimate, Range
 from normlab.judging.exact import unless_rounded
-from normlab.judging.tensors import as_real, at_hand, coarsest, dtype_name, malformed, same_bits, torch_dtype
+from normlab.judging.tensors import (
+    as_real,
+    at_hand,
+    coarsest,
+    dtype_name,
+    malformed,
+    same_bits,
+    storage_address,
+    torch_dtype,
+)
 from normlab.subjects.callables import as_function, signature_of, untried
 from normlab.subjects.example import arguments, state, survey, writing
 from normlab.subjects.example.results import paired, result_parts, result_tensors, unjudged_parts
@@ -252,7 +261,7 @@ class ExampleOp(KernelOp):
 
     def _layouts(self) -> list[str]:
         """Only of tensors that share no storage, since a new layout would end the sharing."""
-        storages = [tensor.untyped_storage().data_ptr() for tensor in self.operands.values()]
+        storages = [storage_address(tensor) for tensor in self.operands.values()]
         alone = {
             name: tensor
             for (name, tensor), storage in zip(self.operands.items(), storages, strict=True)

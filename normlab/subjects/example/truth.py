@@ -15,7 +15,15 @@ from normlab.judging.estimate import FEW_ELEMENTS, Estimate, Range, Sums
 from normlab.judging.precision import autocasting, computing_in
 from normlab.judging.rounding import AsAKernel, Jitter
 from normlab.judging.sizes import ordinary_size
-from normlab.judging.tensors import as_real, at_hand, coarsest, dtype_name, same_bits, torch_dtype
+from normlab.judging.tensors import (
+    as_real,
+    at_hand,
+    coarsest,
+    dtype_name,
+    same_bits,
+    storage_address,
+    torch_dtype,
+)
 from normlab.subjects.errors import error_text, raise_if_host
 from normlab.subjects.example import survey
 from normlab.subjects.op import Tensors
@@ -53,7 +61,7 @@ def _widened(flat: torch.Tensor) -> torch.Tensor:
 
 def _compacted(tensors: Tensors) -> Tensors:
     """The reference's result does not depend on the gaps between a view's elements."""
-    storages = [tensor.untyped_storage().data_ptr() for tensor in tensors.values()]
+    storages = [storage_address(tensor) for tensor in tensors.values()]
     return {
         name: tensor.clone()
         if storages.count(storage) == 1 and is_mostly_unused(tensor.untyped_storage().nbytes(), [tensor])

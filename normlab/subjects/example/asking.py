@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from normlab.judging.rounding import tensors_in
+from normlab.subjects.example.arguments import Example
 from normlab.subjects.example.varying import is_index
 
 _NO_WORK = ("new_", "set", "_to_copy")  # they make the copies that the reference gets, or cast them
@@ -20,6 +21,7 @@ class Work(NamedTuple):
 
 
 class Answer(NamedTuple):
+    example: Example
     results: list[torch.Tensor]
     work: list[Work]
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -141,7 +141,7 @@ class Variations:
         is_meant = self.named or (
             (may_broadcast or steps.broadcasts <= known) and not self._keeps_an_old_size(example, steps)
         )
-        return Answer(results, steps.work) if is_meant else None
+        return Answer(example, results, steps.work) if is_meant else None
 
     def _keeps_an_old_size(self, example: Example, steps: Steps) -> bool:
         """A reference that divides by 8 for a width of 64, whatever the width, is not for other widths."""
@@ -245,11 +245,10 @@ class Variations:
             plan["numbers"][self.given.paths.index(recipe.number[0])] = recipe.number[1]
         return self._applied(self._at_named_sizes(sizes, row), plan, row)
 
-    def _if_valid(self, recipe: Recipe, row: int) -> tuple[Example, Answer] | None:
+    def _if_valid(self, recipe: Recipe, row: int) -> Answer | None:
         has_a_batch = not self.named and any(self._inferred[name].value == 1 for name, _ in recipe.sizes)
-        drawn = cache(partial(self._drawn, recipe, row))
-        answer = self._ask(drawn, may_broadcast=has_a_batch)
-        return (drawn(), answer) if answer and self._is_valid(drawn(), answer.results, recipe) else None
+        answer = self._ask(partial(self._drawn, recipe, row), may_broadcast=has_a_batch)
+        return answer if answer and self._is_valid(answer.example, answer.results, recipe) else None
 
     def _is_noticed(self, answer: Answer, recipe: Recipe, row: int) -> bool:
         usual = self._ask(partial(self._drawn, Recipe(sizes=recipe.sizes), row), may_broadcast=True)
@@ -260,9 +259,9 @@ class Variations:
         ignored = None
         for row in range(ROWS_TO_TRY):
             if found := self._if_valid(recipe, row):
-                if self._is_noticed(found[1], recipe, row):
-                    return found[0]
-                ignored = ignored or found[0]
+                if self._is_noticed(found, recipe, row):
+                    return found.example
+                ignored = ignored or found.example
         return ignored
 
     def _make(self, recipe: Recipe) -> Example | None:
@@ -272,7 +271,7 @@ class Variations:
         found = self._if_valid(recipe, 0)
         # What the reference does not read may be the target's room for a result, a lock or an option.
         is_doubtful = change in (UNEVEN, FLIPPED) or (recipe.number and recipe.number[0] in self.defaults)
-        return found[0] if found and (not is_doubtful or self._is_noticed(found[1], recipe, 0)) else None
+        return found.example if found and (not is_doubtful or self._is_noticed(found, recipe, 0)) else None
 
     def made(self, recipe: Recipe) -> Example:
         own = Recipe(sizes=recipe.sizes, change=recipe.change, number=recipe.number)

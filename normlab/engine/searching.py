@@ -250,8 +250,8 @@ def _to_trace(lab: Lab, fault: Fault) -> tuple[Case, Case | None]:
         telling = _telling_sizes(lab, shrunk.case, fault.seen_in[0].case)
         grown = {name: size for name, size in telling.items() if name != shrunk.edge}  # they differ in that
         case = lab.variant(shrunk.case, grown)
-        is_failing = case and shrunk.symptom.left_in(lab.one(case))
-        if case and is_failing and _is_over_the_limit(lab.one(case)) >= _is_over_the_limit(shrunk.failure):
+        is_fainter = case and _is_over_the_limit(shrunk.failure) and not _is_over_the_limit(lab.one(case))
+        if case and shrunk.symptom.left_in(lab.one(case)) and not is_fainter:
             passing = shrunk.passing and lab.variant(shrunk.passing, grown)
             return case, passing if lab.passes(passing) else shrunk.passing
     return shrunk.case, shrunk.passing
